@@ -1,0 +1,53 @@
+"""Checking a model from Python."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opcov.environments import resolve_backends
+from opcov.errors import OpcovError
+from opcov.options import TIMEOUT, Options, parse_modes
+from opcov.pipeline import run_check
+from opcov.records import MODES, Settings
+from opcov.run import Run
+from opcov.tracers.job import Tracer
+from opcov.tracers.loaders import as_model
+from opcov.tracers.targets import Target
+
+
+def check(
+    module: torch.nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str | Sequence[str] = "torchax",
+    mode: str | Sequence[str] = MODES,
+    name: str | None = None,
+    x64: bool = False,
+    matmul_precision: str | None = None,
+    whole_model: bool = True,
+    timeout: float = TIMEOUT,
+) -> Run:
+    """Check every call of `module(*args, **kwargs)` on one backend or several.
+
+    The module and its inputs must be on the CPU. They are traced in a copy of this process, so
+    nothing about them changes. Bad input or a missing backend raises OpcovError.
+    """
+    try:
+        model = as_model(module, args, kwargs)
+    except OpcovError as error:
+        raise OpcovError(f"opcov.check takes a module and its inputs: {error}.") from None
+    options = Options(
+        modes=parse_modes(_several(mode)),
+        settings=Settings(x64, matmul_precision),
+        whole_model=whole_model,
+        timeout=timeout,
+    )
+    target = Target(name or type(module).__name__, "object")
+    backends = resolve_backends(_several(backend))
+    return Run(run_check([target], backends, options, lambda: Tracer(model)).document)
+
+
+def _several(value: str | Sequence[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)

@@ -1,0 +1,141 @@
+"""What opcov asks of a backend, implemented for any torch device."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from opcov.backends import DEVICE_PREFIX
+from opcov.calls.arguments import tensors_in
+from opcov.calls.operations import without_overload
+from opcov.records import Lowering, Settings
+
+_NO_KERNEL = re.compile(r"(?:Could not run|The operator) '(\w+::[\w.]+)'")
+
+
+@dataclass
+class Evidence:
+    """What the backend did for one call."""
+
+    lowerings: list[Lowering] = field(default_factory=list)
+    # Those among them that no other lowering called.
+    outermost: list[Lowering] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+
+
+@dataclass
+class InnerCall:
+    """One of the calls that a composite call comes down to, with its arguments on the CPU."""
+
+    lowering: Lowering
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    caller: "InnerCall | None" = None
+    # The lowering passed the call on without handling it.
+    declined: bool = False
+
+
+class Adapter:
+    """Made in the fork server, where it may import the backend but must not start it."""
+
+    # Whether 64-bit tensors become 32-bit ones.
+    narrows = False
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name = name
+        self.settings = settings
+        self.package: ModuleType = torch
+        self.libraries: list[ModuleType] = [torch]
+
+    def start(self) -> None:
+        """Start the backend, in a worker."""
+        self.device = torch.empty(0, device=self.name.removeprefix(DEVICE_PREFIX)).device
+        self.download([self.upload(torch.zeros(1))])
+        self.platform = self.device.type
+        self.precision = self.settings.matmul_precision or "highest"
+
+    def effective_settings(self) -> dict[str, Any]:
+        return {"x64": not self.narrows, "matmul_precision": self.precision}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The state in which users run their models."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision(self.precision.replace("default", "medium"))
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy on the backend that shares no memory with the original."""
+        return tensor.to(self.device, copy=True)
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return tensor.device.type == self.device.type
+
+    def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies on the CPU. This forces any work that the backend has put off."""
+        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+    def observing(self) -> AbstractContextManager[Evidence]:
+        return contextlib.nullcontext(Evidence())
+
+    def intercepting(self, listener: Callable[[InnerCall], None]) -> AbstractContextManager[Any]:
+        """Tell the listener of each inner call before it runs."""
+        return _Interceptor(self, listener)
+
+    def widened(self) -> AbstractContextManager[Any]:
+        """Keep 64-bit tensors as they are."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def precise(self) -> Iterator[None]:
+        """Compute as accurately as the backend can."""
+        before, self.precision = self.precision, "highest"
+        try:
+            yield
+        finally:
+            self.precision = before
+
+    def missing_op(self, error: BaseException) -> str | None:
+        """The op that has no implementation, if that is what the error says."""
+        found = _NO_KERNEL.search(str(error)) if isinstance(error, NotImplementedError) else None
+        return without_overload(found[1]) if found else None
+
+    def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
+        """What answers for the call `op` as a whole, when no inner call is at fault."""
+        return Lowering(label, label)
+
+    def to_host(self, value: Any) -> Any:
+        """Nested values with the backend's tensors downloaded."""
+        return tree_map_only(
+            torch.Tensor, lambda t: self.download([t])[0] if self.owns(t) else t, value
+        )
+
+
+class _Interceptor(TorchDispatchMode):
+    def __init__(self, adapter: Adapter, listener: Callable[[InnerCall], None]) -> None:
+        super().__init__()
+        self._adapter = adapter
+        self._listener = listener
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        adapter, kwargs = self._adapter, kwargs or {}
+        lowering = adapter.implementation(str(func), without_overload(str(func)), Evidence())
+        self._listener(InnerCall(lowering, func, *adapter.to_host((args, kwargs))))
+        result = func(*args, **kwargs)
+        # A lazy backend must fail here, if it is going to, and not during a later call.
+        adapter.download([tensor for tensor in tensors_in(result) if adapter.owns(tensor)])
+        return result

@@ -1,0 +1,75 @@
+"""PyTorch/XLA. Its lowerings are C++, so its counters tell what ran where."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.backends
+from torch_xla.debug import metrics
+
+from opcov.backends.base import Adapter, Evidence
+from opcov.calls.operations import base_name, without_overload
+from opcov.records import Lowering, Settings
+
+# Counted for every in-place call and every scalar read.
+_BOOKKEEPING = ("xla::_propagate_xla_data", "aten::_local_scalar_dense")
+
+
+class TorchXla(Adapter):
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self.package = torch_xla
+
+    def start(self) -> None:
+        self.device = torch_xla.device()
+        self.platform = str(torch_xla.runtime.device_type()).lower()
+        if self.settings.matmul_precision:
+            torch_xla._XLAC._xla_set_mat_mul_precision(self.settings.matmul_precision)
+        self.precision = torch_xla._XLAC._xla_get_mat_mul_precision()
+
+    def running(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return contextlib.nullcontext()
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch_xla.manual_seed(seed)
+
+    def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        # One program for all of them. It also stores their values, so that reading a tensor
+        # twice does not compute its whole history twice.
+        torch_xla._XLAC._xla_sync_multi(list(tensors), [], wait=True, sync_xla_data=True)
+        return [tensor.cpu().detach() for tensor in tensors]
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[Evidence]:
+        evidence = Evidence()
+        metrics.clear_counters()
+        try:
+            yield evidence
+        finally:
+            for counter in sorted(set(metrics.counter_names()).difference(_BOOKKEEPING)):
+                namespace, _, name = counter.partition("::")
+                if namespace == "xla":
+                    op = f"aten.{name.removesuffix('_symint')}"
+                    evidence.lowerings.append(Lowering(counter, op, counter))
+                elif name:
+                    evidence.fallbacks.append(without_overload(counter))
+
+    @contextlib.contextmanager
+    def precise(self) -> Iterator[None]:
+        torch_xla._XLAC._xla_set_mat_mul_precision("highest")
+        try:
+            yield
+        finally:
+            torch_xla._XLAC._xla_set_mat_mul_precision(self.precision)
+
+    def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
+        # Functionalization sends an in-place op to the lowering of its out-of-place twin.
+        name = base_name(label)
+        name = name if name.endswith("__") else name.removesuffix("_")
+        counters: list[Any] = [lowering.source for lowering in evidence.lowerings]
+        own = [lowering.source for lowering in evidence.lowerings if lowering.op == f"aten.{name}"]
+        return Lowering(f"xla::{name}", label, ", ".join(own or counters) or None)

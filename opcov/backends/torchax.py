@@ -1,0 +1,206 @@
+"""torchax: Python lowerings to JAX, reached through a function mode and a dispatch mode."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+from opcov.backends.base import Adapter, Evidence, InnerCall
+from opcov.calls import operations
+from opcov.calls.arguments import constant
+from opcov.calls.labels import label
+from opcov.records import Kind, Lowering, Settings
+
+_NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
+
+
+class Torchax(Adapter):
+    import_name = "torchax"
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self.package = importlib.import_module(self.import_name)
+        self.libraries = [torch, jax, importlib.import_module("jaxlib")]
+        for table in ("jaten", "jtorch"):
+            importlib.import_module(f"{self.import_name}.ops.{table}")
+        self._evidence = Evidence()
+        self._listener: Callable[[InnerCall], None] | None = None
+        # One entry for each lowering that is running.
+        self._stack: list[InnerCall | None] = []
+        self._by_op: dict[str, Lowering] = {}
+
+    def start(self) -> None:
+        if self.settings.x64:
+            jax.config.update("jax_enable_x64", True)
+        if self.settings.matmul_precision:
+            jax.config.update("jax_default_matmul_precision", self.settings.matmul_precision)
+        self.narrows = not jax.config.jax_enable_x64
+        self.precision = jax.config.jax_default_matmul_precision or "default"
+        self.platform = jax.default_backend()
+        self.device = torch.device("jax:0")
+        self.env = self.package.default_env()
+        self._tensor_class = type(self.upload(torch.zeros(1)))
+        for table in (getattr(self.env, "_decomps", {}), self.env._ops):
+            for key, operator in table.items():
+                lowering = self._describe(operations.name_of(key), operator.func)
+                self._by_op[lowering.op] = lowering
+                operator.func = self._logged(key, operator.func, lowering)
+
+    def running(self) -> Any:
+        return self.env
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        if hasattr(self.env, "manual_seed"):
+            self.env.manual_seed(seed)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        # On a CPU, JAX adopts the memory that it is given.
+        copy = tensor.detach().resolve_conj().resolve_neg().clone()
+        with self.env:
+            return copy.to("jax")
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return hasattr(tensor, "jax")
+
+    def download(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+        # Slices are lazy views, which `jax()` evaluates.
+        return [_to_torch(tensor.jax()) for tensor in tensors]
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[Evidence]:
+        self._evidence = Evidence()
+        try:
+            yield self._evidence
+        finally:
+            self._evidence = Evidence()
+
+    @contextlib.contextmanager
+    def intercepting(self, listener: Callable[[InnerCall], None]) -> Iterator[None]:
+        self._listener = listener
+        try:
+            yield
+        finally:
+            self._listener = None
+
+    def widened(self) -> Any:
+        return jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()
+
+    @contextlib.contextmanager
+    def precise(self) -> Iterator[None]:
+        with self.widened(), jax.default_matmul_precision("highest"):
+            yield
+
+    def missing_op(self, error: BaseException) -> str | None:
+        found = _NO_LOWERING.search(str(error))
+        if found is None:
+            return super().missing_op(error)
+        return operations.without_overload(found[1] if "::" in found[1] else f"aten::{found[1]}")
+
+    def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
+        base = operations.base_name(op.removesuffix(".__set__"))
+        method = vars(self._tensor_class).get(base) if op.startswith("torch.Tensor.") else None
+        if method is not None:
+            return self._locate(label, getattr(method, "fget", method), "override")
+        if len(evidence.outermost) == 1:
+            only = evidence.outermost[0]
+            is_unnamed = only.op.startswith("torch.")
+            return Lowering(only.id, label, only.source, only.kind) if is_unnamed else only
+        if not evidence.outermost and label in ("aten.to", "aten._to_copy"):
+            return self._locate(label, type(self.env)._to_copy, "override")
+        if not evidence.outermost and label in self._by_op:
+            return self._by_op[label]
+        return super().implementation(op, label, evidence)
+
+    def _describe(self, op: str, function: Any) -> Lowering:
+        return self._locate(
+            label(op), function, "override" if op.startswith("torch.") else "lowering"
+        )
+
+    def _locate(self, op: str, function: Any, kind: Kind) -> Lowering:
+        while isinstance(function, functools.partial):
+            function = function.func
+        function = inspect.unwrap(function)
+        shared = not inspect.isfunction(function) or "<" in function.__qualname__
+        code = getattr(
+            function if inspect.isroutine(function) else function.__call__, "__code__", None
+        )
+        if code is None:
+            return Lowering(op, op, None, kind)
+        file = _short_path(code.co_filename)
+        # Wrapper objects and closures serve many ops with one piece of code.
+        name = op if shared else function.__qualname__
+        return Lowering(f"{file}:{name}", op, f"{file}:{code.co_firstlineno}", kind)
+
+    def _logged(self, key: Any, function: Any, lowering: Lowering) -> Callable[..., Any]:
+        def logged(*args: Any, **kwargs: Any) -> Any:
+            evidence, is_outermost = self._evidence, not self._stack
+            if lowering not in evidence.lowerings:
+                evidence.lowerings.append(lowering)
+            if is_outermost:
+                evidence.outermost.append(lowering)
+            inner = self._announce(key, lowering, args, kwargs)
+            self._stack.append(inner)
+            try:
+                return function(*args, **kwargs)
+            except self.package.tensor.OperatorNotFound:
+                # This is also how an override hands a call back to PyTorch.
+                if is_outermost:
+                    evidence.outermost.pop()
+                if inner is not None:
+                    inner.declined = True
+                raise
+            finally:
+                self._stack.pop()
+
+        logged.__wrapped__ = function  # type: ignore[attr-defined]
+        return logged
+
+    def _announce(self, key: Any, lowering: Lowering, args: Any, kwargs: Any) -> InnerCall | None:
+        def to_host(value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and self.owns(value):
+                value = value.jax()  # type: ignore[attr-defined]
+            if not isinstance(value, jax.Array):
+                return value
+            tensor = _to_torch(value)
+            # PyTorch wants 64-bit indices, which these were before they were narrowed.
+            return tensor.long() if self.narrows and tensor.dtype == torch.int32 else tensor
+
+        if self._listener is None:
+            return None
+        kwargs = {name: value for name, value in kwargs.items() if name != "env"}
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            args, kwargs = tree_map(to_host, (args, kwargs))
+        inner = InnerCall(lowering, key, args, kwargs, self._stack[-1] if self._stack else None)
+        self._listener(inner)
+        return inner
+
+
+def _to_torch(array: Any) -> torch.Tensor:
+    values = np.array(array, order="C")
+    if values.dtype.kind in "biufc" and not values.dtype.name.startswith("float8"):
+        return torch.from_numpy(values)
+    # bfloat16 and the 8-bit floats, which torch does not take from NumPy.
+    bits = torch.from_numpy(values.view(f"int{8 * values.itemsize}"))
+    return bits.view(constant("dtype", values.dtype.name))
+
+
+@functools.cache
+def _short_path(filename: str) -> str:
+    """A file's path from the folder that its package was imported from."""
+    path = Path(filename)
+    for parent in path.parents:
+        if parent.name in sys.modules and not (parent.parent / "__init__.py").exists():
+            if (parent / "__init__.py").exists():
+                return str(path.relative_to(parent.parent))
+    return path.name

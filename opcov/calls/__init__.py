@@ -1,0 +1,1 @@
+"""Turning torch calls into data and back. Shared by tracers and workers."""

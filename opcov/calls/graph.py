@@ -1,0 +1,96 @@
+"""A model's calls in order, with the dataflow between them and its inputs and weights."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcov.records import Call, Site
+
+
+@dataclass
+class Step:
+    call: Call
+    site: Site = field(default_factory=Site)
+    # Arguments whose values the call changes, and those whose shape or storage it changes.
+    writes: list[int] = field(default_factory=list)
+    reshapes: list[int] = field(default_factory=list)
+    # Pairs of an output and the argument that it is a view of.
+    views: list[tuple[int, int]] = field(default_factory=list)
+    # Why the call cannot be repeated. What it made or changed enters the graph as constants.
+    unchecked: str | None = None
+    # The id of the case that stands for this step, and those for its write's other readers.
+    case: str = ""
+    alias_cases: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Graph:
+    steps: list[Step] = field(default_factory=list)
+    # Slots that no step fills, with their values on first use.
+    constants: dict[int, torch.Tensor] = field(default_factory=dict)
+    host: set[int] = field(default_factory=set)
+    requires_grad: set[int] = field(default_factory=set)
+    # What can be seen once the model has returned: outputs, inputs and state.
+    results: list[int] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+
+    def last_uses(self) -> dict[int, int]:
+        """For each slot, the last step that touches it. Results outlive every step."""
+        last = {}
+        for index, step in enumerate(self.steps):
+            for slot in (*step.call.inputs, *step.call.outputs):
+                if slot is not None:
+                    last[slot] = index
+        return last | dict.fromkeys(self.results, len(self.steps))
+
+    def parents(self) -> dict[int, tuple[int, int]]:
+        """For each view, the slot that it is a view of and the step that took it."""
+        return {
+            view: (parent, index)
+            for index, step in enumerate(self.steps)
+            for view, parent in step.views
+        }
+
+    def save(self, path: Path) -> None:
+        structure = {
+            "steps": [asdict(step) for step in self.steps],
+            "host": sorted(self.host),
+            "requires_grad": sorted(self.requires_grad),
+            "results": self.results,
+        }
+        torch.save({"structure": json.dumps(structure), "constants": self.constants}, path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Graph":
+        stored = torch.load(path, weights_only=True, mmap=True)
+        structure = json.loads(stored["structure"])
+        return cls(
+            steps=[_step(**fields) for fields in structure["steps"]],
+            constants=stored["constants"],
+            host=set(structure["host"]),
+            requires_grad=set(structure["requires_grad"]),
+            results=structure["results"],
+        )
+
+
+def _step(call: dict[str, Any], site: dict[str, str], **rest: Any) -> Step:
+    return Step(Call(**call), Site(**site), **rest)
+
+
+def lineage(slot: int, parents: dict[int, tuple[int, int]]) -> list[int]:
+    """The slot, the one that it is a view of, and so on down to the base tensor."""
+    chain = [slot]
+    while chain[-1] in parents:
+        chain.append(parents[chain[-1]][0])
+    return chain
+
+
+def expiring(last_uses: dict[int, int]) -> dict[int, list[int]]:
+    """For each step, the slots that can be freed after it."""
+    by_step: dict[int, list[int]] = {}
+    for slot, index in last_uses.items():
+        by_step.setdefault(index, []).append(slot)
+    return by_step

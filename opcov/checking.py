@@ -1,0 +1,183 @@
+"""Checking traced models on one backend: every distinct case, then each whole model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from opcov.environments import RECIPES, BackendSpec
+from opcov.errors import OpcovError
+from opcov.options import Options
+from opcov.pool import Done, Limits, Lost, Pool, Server, StartError
+from opcov.records import (
+    FAILURES,
+    BackendInfo,
+    Case,
+    CaseJob,
+    Cause,
+    Finding,
+    GraphJob,
+    Outcome,
+    Stage,
+    Verdict,
+    WholeModel,
+)
+from opcov.reports.progress import progress
+from opcov.tracing import Traced
+
+# How often a whole-model check starts again, each time with one more fatal call on the CPU.
+_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Checked:
+    info: BackendInfo
+    verdicts: dict[str, Verdict]
+    # By model and mode.
+    whole_models: dict[tuple[str, str], WholeModel]
+
+
+class BackendChecker:
+    """Starts importing the backend at once, so that this overlaps with tracing."""
+
+    def __init__(self, spec: BackendSpec, options: Options, scratch: Path) -> None:
+        self._spec = spec
+        self._options = options
+        self._server = Server(scratch)
+        workers = options.worker_count()
+        self._pool = Pool(
+            self._server, Limits(workers, options.timeout, options.memory_bytes(workers))
+        )
+        handler = ("opcov.worker.jobs:Checker", spec.adapter, spec.name, options.settings)
+        try:
+            self._server.execute(spec.python, spec.environment(), *handler)
+        except OSError as error:
+            self.close()
+            raise OpcovError(f"Cannot run {spec.python}: {error.strerror}.") from None
+
+    def close(self) -> None:
+        self._server.close()
+
+    def describe(self) -> BackendInfo:
+        """Wait until the backend has started."""
+        try:
+            info: BackendInfo = self._pool.greeting()
+        except StartError as error:
+            raise self._not_started(error) from None
+        if info.platform != "cpu" and self._options.workers is None:
+            # An accelerator may admit only one process.
+            self._pool.limits = replace(self._pool.limits, workers=1)
+        return replace(info, name=self._spec.label)
+
+    def check(self, models: Sequence[Traced]) -> Checked:
+        info = self.describe()
+        recordings = (t.trace.modes.get(mode) for t in models for mode in self._options.modes)
+        cases = {use.case.id: use.case for found in recordings if found for use in found.uses}
+        try:
+            verdicts = self._check_cases(cases.values())
+            whole_models = self._check_whole_models(models, verdicts)
+            self._pool.retire_idle()
+        except StartError as error:
+            raise self._not_started(error) from None
+        return Checked(info, {case: verdicts[case] for case in cases}, whole_models)
+
+    def _not_started(self, error: StartError) -> OpcovError:
+        name, python = self._spec.name, self._spec.python
+        way_out = (
+            f" `opcov env create {name}` builds an interpreter that works."
+            if name in RECIPES
+            else ""
+        )
+        return OpcovError(
+            f"{name} does not start under {python}: {str(error).rstrip('.')}.{way_out}"
+        )
+
+    def _check_cases(self, cases: Iterable[Case]) -> dict[str, Verdict]:
+        batches = _batches(cases)
+        verdicts, crashed = {}, []
+        with progress(f"{self._spec.label} cases", sum(map(len, batches))) as advance:
+            for done in self._pool.run(batches):
+                verdicts[done.job.case.id] = _verdict(done)
+                if isinstance(done.result, Lost) and done.result.how != "timeout":
+                    crashed.append(replace(done.job, after_crash=True))
+                advance()
+            # An earlier case may have damaged or filled the worker, so ask a fresh one.
+            for done in self._pool.run([[job] for job in crashed], single_use=True):
+                verdict = _verdict(done)
+                if not isinstance(done.result, Lost):
+                    verdict = replace(
+                        verdict, notes=(*verdict.notes, "a first try lost its worker")
+                    )
+                verdicts[done.job.case.id] = verdict
+        return verdicts
+
+    def _check_whole_models(
+        self, models: Sequence[Traced], verdicts: dict[str, Verdict]
+    ) -> dict[tuple[str, str], WholeModel]:
+        results, owners, jobs = {}, {}, []
+        for traced in models:
+            for mode in self._options.modes:
+                graph = traced.graph(mode)
+                if isinstance(graph, str):
+                    results[traced.trace.model, mode] = WholeModel("not_run", graph)
+                    continue
+                cases = (use.case.id for use in traced.trace.modes[mode].uses)
+                bad = (c for c in cases if verdicts[c].outcome in (*FAILURES, "unchecked"))
+                owners[graph] = (traced.trace.model, mode)
+                jobs.append(GraphJob(graph, frozenset(bad)))
+
+        fatal: dict[Path, list[Finding]] = defaultdict(list)
+        with progress(f"{self._spec.label} whole models", len(jobs)) as advance:
+            while jobs:
+                batches, jobs = [[job] for job in jobs], []
+                for done in self._pool.run(batches):
+                    job, result = done.job, done.result
+                    if isinstance(result, Lost):
+                        stage = _last_stage(done)
+                        # Only a single call has been timed and sized as a case, so only it can
+                        # be blamed for a hang. Memory also holds opcov's own copies.
+                        hung = result.how == "timeout" and stage.step is not None
+                        if stage.lowering and (result.how == "crash" or hung):
+                            cause = Cause(stage.lowering, _outcome(result), _detail(result))
+                            fatal[job.path].append(Finding(cause, stage.op, stage.site))
+                            if stage.step is not None and len(job.bad_steps) < _RESTARTS:
+                                jobs.append(replace(job, bad_steps=job.bad_steps | {stage.step}))
+                                continue
+                        result = WholeModel("not_run", _detail(result))
+                    if findings := (*fatal[job.path], *result.findings):
+                        result = WholeModel("failed", result.reason, findings)
+                    results[owners[job.path]] = result
+                    advance()
+        return results
+
+
+def _batches(cases: Iterable[Case]) -> list[list[CaseJob]]:
+    """Cases on equal tensors tend to compile the same program, so one worker gets them all."""
+    groups: dict[tuple[tuple[int, ...], ...], list[CaseJob]] = defaultdict(list)
+    for case in cases:
+        groups[tuple(sorted(spec.shape for spec in case.tensors))].append(CaseJob(case))
+    # The largest go first, so that no worker is left alone with one at the end.
+    order = sorted(groups, key=lambda shapes: -sum(map(math.prod, shapes)))
+    return [groups[shapes] for shapes in order]
+
+
+def _verdict(done: Done) -> Verdict:
+    if not isinstance(done.result, Lost):
+        return done.result
+    outcome, detail, stage = _outcome(done.result), _detail(done.result), _last_stage(done)
+    if stage.lowering is None:
+        return Verdict("unchecked", f"outside the backend, {detail}")
+    return Verdict(outcome, detail, (Cause(stage.lowering, outcome, detail),))
+
+
+def _last_stage(done: Done) -> Stage:
+    return done.notes[-1] if done.notes else Stage()
+
+
+def _outcome(lost: Lost) -> Outcome:
+    return "timeout" if lost.how == "timeout" else "crash"
+
+
+def _detail(lost: Lost) -> str:
+    return f"the worker {lost.detail}"

@@ -1,0 +1,68 @@
+"""Where opcov keeps things, and how it writes them."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+import psutil
+
+from opcov.errors import OpcovError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("OPCOV_CACHE_DIR") or platformdirs.user_cache_dir("opcov"))
+
+
+def prepare_folder(folder: Path, way_out: str = "Choose another with --out.") -> None:
+    """Create a folder and prove it writable, before any long work that would be lost."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OpcovError(
+            f"Cannot write to the folder {folder}: {error.strerror}. {way_out}"
+        ) from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        raise OpcovError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def file_stem(model: str) -> str:
+    """A file name for a model. Names that had to be changed get a hash, to stay distinct."""
+    plain = re.sub(r"[^\w.-]|^[.-]", "_", model)[:60]
+    if plain == model:
+        return model
+    return f"{plain}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private folder in the cache for one run's graphs and logs."""
+    parent = cache_folder().absolute() / "scratch"
+    prepare_folder(parent, "Set OPCOV_CACHE_DIR to another.")
+    # Graphs are large, and a run that was killed cannot have removed its own.
+    own = f"{os.uname().nodename}@"
+    for folder in parent.iterdir():
+        owner = re.fullmatch(re.escape(own) + r"(\d+)@.*", folder.name)
+        if owner and not psutil.pid_exists(int(owner[1])):
+            shutil.rmtree(folder, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{own}{os.getpid()}@", dir=parent))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,234 @@
+"""The records that pass between tracers, workers and reports. Standard library only."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+MODES = ("eager", "export")
+
+Outcome = Literal[
+    "ok", "fallback", "imprecise", "unchecked", "missing", "error", "wrong", "crash", "timeout"
+]
+FAILURES: tuple[Outcome, ...] = ("missing", "error", "wrong", "crash", "timeout")
+Kind = Literal["lowering", "override", "aliasing", "placement"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A case's input tensor: its layout, and the recipe for its values."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    # None when contiguous, so that equivalent calls share one id.
+    strides: tuple[int, ...] | None = None
+    # The model keeps this tensor on the CPU even after `model.to(device)`.
+    host: bool = False
+    requires_grad: bool = False
+    # Exact values, broadcast from `data_shape`. Beside a sketch, its non-zero entries are the
+    # mask values and non-finite values to lay over the drawn ones.
+    data: str | None = None
+    data_shape: tuple[int, ...] = ()
+    # Quantiles to draw from, with `seed`. `whole` rounds the draws to whole numbers.
+    sketch: str | None = None
+    seed: int = 0
+    whole: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """One torch call. Its tensors are numbered slots; see `opcov.calls.arguments`."""
+
+    op: str
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    # A slot for each tensor returned, or None for one that belongs on the CPU.
+    outputs: tuple[int | None, ...] = ()
+    # Outputs and arguments that the model never reads after this call.
+    unread: tuple[int, ...] = ()
+    # The model reads the result by field name, as in `.values`.
+    named: bool = False
+    grad: Literal["off", "on", "inference"] = "off"
+    autocast: str | None = None
+
+    @property
+    def inputs(self) -> list[int]:
+        """The slots among the arguments, in order and without repeats."""
+        return list(dict.fromkeys(_slots([self.args, list(self.kwargs.values())])))
+
+
+def _slots(encoded: Any) -> Iterator[int]:
+    if isinstance(encoded, list):
+        for item in encoded:
+            yield from _slots(item)
+    elif isinstance(encoded, dict):
+        for tag, content in encoded.items():
+            if tag in ("tensor", "numpy"):
+                yield content
+            else:
+                yield from _slots(content)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One distinct call with all that is needed to run it. `tensors` fill the first slots."""
+
+    call: Call
+    tensors: tuple[TensorSpec, ...] = ()
+    # The view calls that lead from `tensors` to the call's arguments.
+    views: tuple[Call, ...] = ()
+    # For a write that the model reads through another view: the views taken after the write,
+    # and the slot that must show it.
+    later_views: tuple[Call, ...] = ()
+    reader: int | None = None
+    # Why the tracer could not make this call repeatable.
+    unchecked: str | None = None
+
+    @cached_property
+    def id(self) -> str:
+        # Leaving defaults out keeps ids stable when a later release adds a field.
+        text = json.dumps(asdict(self, dict_factory=_without_defaults), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def summary(self) -> str:
+        shapes = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in self.tensors)
+        return " > ".join(call.op for call in (*self.views, self.call)) + f"({shapes})"
+
+
+def _without_defaults(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {k: v for k, v in items if not (v is None or v is False or v in ((), [], {}))}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a model makes a call."""
+
+    module: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Use:
+    """A case as one model uses it."""
+
+    case: Case
+    count: int = 1
+    sites: tuple[Site, ...] = ()
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What one tracer saw of a model."""
+
+    uses: tuple[Use, ...] = ()
+    # Parts of the model that the tracer could not see into.
+    gaps: tuple[str, ...] = ()
+    # Why there is no recording at all.
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    model: str
+    modes: dict[str, Recording]
+    versions: dict[str, str] = field(default_factory=dict)
+    # How the traced model differs from the original, such as random weights.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A piece of the backend that implements a call."""
+
+    id: str
+    op: str
+    source: str | None = None
+    kind: Kind = "lowering"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The piece of the backend behind a failure. Equal ids are one blocker."""
+
+    lowering: Lowering
+    verdict: Outcome
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    detail: str = ""
+    causes: tuple[Cause, ...] = ()
+    lowerings: tuple[Lowering, ...] = ()
+    fallbacks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    rule: str | None = None
+    # The largest error as a share of its tolerance.
+    margin: float | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A failure that showed only when the whole model ran."""
+
+    cause: Cause
+    op: str
+    site: Site
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    result: Literal["passed", "failed", "not_run"]
+    reason: str | None = None
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Backend settings. The defaults leave the backend as its environment sets it."""
+
+    x64: bool = False
+    matmul_precision: str | None = None
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    version: str
+    folder: str
+    commit: str | None
+    python: str
+    platform: str
+    libraries: dict[str, str]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a worker is about to do, so that a crash or a hang can be put down to it."""
+
+    # None while opcov's own code or the CPU reference runs.
+    lowering: Lowering | None = None
+    # In a whole-model check, the step at hand.
+    step: int | None = None
+    op: str = ""
+    site: Site = Site()
+
+
+@dataclass(frozen=True)
+class CaseJob:
+    case: Case
+    after_crash: bool = False
+
+
+@dataclass(frozen=True)
+class GraphJob:
+    path: Path
+    # Cases and steps that are known to fail, and so run on the CPU.
+    bad_cases: frozenset[str]
+    bad_steps: frozenset[int] = frozenset()

@@ -1,0 +1,176 @@
+"""From verdicts to each model's status and blockers, and the ranking: the content of run.json."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from opcov import __version__
+from opcov.checking import Checked
+from opcov.ranking import rank
+from opcov.records import FAILURES, Cause, Recording, Site, Trace, WholeModel
+
+FORMAT = 1
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """A call of a model that a blocker stands in the way of."""
+
+    cause: Cause
+    op: str
+    # None when only the whole-model check saw it.
+    case: str | None
+    count: int
+    sites: tuple[Site, ...]
+
+
+def summarise(traces: Sequence[Trace], checks: Sequence[Checked], modes: Sequence[str]) -> Row:
+    models, ranking = [], []
+    for checked in checks:
+        for mode in modes:
+            rows = [_model_row(trace, checked, mode) for trace in traces]
+            models += rows
+            ranking += _ranking_rows(rows)
+    verdicts = list(_verdict_rows(traces, checks, modes))
+    return {
+        "format": FORMAT,
+        "opcov": __version__,
+        "modes": list(modes),
+        "backends": [asdict(checked.info) for checked in checks],
+        "traces": [{"model": t.model, "versions": t.versions, "notes": t.notes} for t in traces],
+        "models": models,
+        "ranking": ranking,
+        "cases": {"total": len(verdicts), "run": len(verdicts), "cached": 0},
+        "verdicts": verdicts,
+    }
+
+
+def _model_row(trace: Trace, checked: Checked, mode: str) -> Row:
+    recording = trace.modes.get(mode) or Recording(error=f"the trace has no {mode} recording")
+    whole = checked.whole_models[trace.model, mode]
+    judged = [(use, checked.verdicts[use.case.id]) for use in recording.uses]
+    failures = [
+        _Failure(cause, use.case.call.op, use.case.id, use.count, use.sites)
+        for use, verdict in judged
+        for cause in verdict.causes
+    ]
+    failures += [_Failure(f.cause, f.op, None, 1, (f.site,)) for f in whole.findings]
+    unchecked = [
+        f"{use.case.call.op}: {verdict.detail}"
+        for use, verdict in judged
+        if verdict.outcome == "unchecked"
+    ]
+    fallbacks = Counter[str]()
+    for use, verdict in judged:
+        fallbacks.update(dict.fromkeys(verdict.fallbacks, use.count))
+    blockers = _blockers(failures)
+    gaps = list(dict.fromkeys((*recording.gaps, *unchecked)))
+    if recording.error:
+        status, reason = "untraced", recording.error
+        whole = WholeModel("not_run", "there is no trace")
+    else:
+        if not judged:
+            gaps.append("the model makes no call on the backend")
+        status = "blocked" if blockers else "incomplete" if gaps else "ready"
+        more = f" (and {len(gaps) - 1} more)" if len(gaps) > 1 else ""
+        reason = f"not checked: {gaps[0]}{more}" if gaps else None
+    return {
+        "model": trace.model,
+        "backend": checked.info.name,
+        "mode": mode,
+        "status": status,
+        "reason": reason,
+        "whole_model": whole.result,
+        "whole_model_reason": whole.reason,
+        "blockers": blockers,
+        "fallbacks": [{"op": op, "count": count} for op, count in sorted(fallbacks.items())],
+        "unchecked": gaps,
+        "verdicts": dict(sorted(Counter(verdict.outcome for _, verdict in judged).items())),
+    }
+
+
+def _blockers(failures: Sequence[_Failure]) -> list[Row]:
+    groups: dict[str, list[_Failure]] = defaultdict(list)
+    for failure in failures:
+        groups[failure.cause.lowering.id].append(failure)
+    rows = []
+    for group in groups.values():
+        cause = min((f.cause for f in group), key=lambda cause: FAILURES.index(cause.verdict))
+        calls: dict[str, Row] = {}
+        for failure in group:
+            call = calls.setdefault(
+                failure.op, {"op": failure.op, "count": 0, "cases": [], "sites": []}
+            )
+            call["count"] += failure.count
+            call["cases"] += [failure.case] if failure.case else []
+            call["sites"] += [
+                site for site in map(asdict, failure.sites) if site not in call["sites"]
+            ]
+        described = {
+            "verdict": cause.verdict,
+            "detail": cause.detail,
+            "calls": list(calls.values()),
+        }
+        rows.append(asdict(cause.lowering) | described)
+    return rows
+
+
+def _ranking_rows(models: Sequence[Row]) -> list[Row]:
+    sightings: dict[str, list[tuple[Row, Row]]] = defaultdict(list)
+    failing_calls = []
+    for model in models:
+        for blocker in model["blockers"]:
+            sightings[blocker["id"]].append((model, blocker))
+            for call in blocker["calls"]:
+                for case in call["cases"] or [f"{model['model']} {call['op']}"]:
+                    failing_calls.append((model["model"], case, blocker["id"]))
+    rows = []
+    for number, entry in enumerate(rank(failing_calls), start=1):
+        model, blocker = sightings[entry.blocker][0]
+        rows.append(
+            {
+                "backend": model["backend"],
+                "mode": model["mode"],
+                "rank": number,
+                **{key: blocker[key] for key in ("id", "op", "kind", "verdict", "source")},
+                "models_blocked": entry.models_blocked,
+                "models_unblocked": entry.models_unblocked,
+                "models": [model["model"] for model, _ in sightings[entry.blocker]],
+                "detail": blocker["detail"],
+            }
+        )
+    return rows
+
+
+def _verdict_rows(
+    traces: Sequence[Trace], checks: Sequence[Checked], modes: Sequence[str]
+) -> Iterator[Row]:
+    for mode in modes:
+        cases, users = {}, defaultdict(list)
+        for trace in traces:
+            for use in trace.modes.get(mode, Recording()).uses:
+                cases[use.case.id] = use.case
+                users[use.case.id].append(trace.model)
+        for checked in checks:
+            for case_id, case in cases.items():
+                verdict = checked.verdicts[case_id]
+                yield {
+                    "backend": checked.info.name,
+                    "mode": mode,
+                    "case": case_id,
+                    "op": case.call.op,
+                    "call": case.summary,
+                    "verdict": verdict.outcome,
+                    "detail": verdict.detail,
+                    "rule": verdict.rule,
+                    "margin": None if verdict.margin is None else float(f"{verdict.margin:.3g}"),
+                    "lowerings": [
+                        {"op": low.op, "source": low.source} for low in verdict.lowerings
+                    ],
+                    "fallbacks": list(verdict.fallbacks),
+                    "blockers": [cause.lowering.id for cause in verdict.causes],
+                    "notes": list(verdict.notes),
+                    "models": users[case_id],
+                }

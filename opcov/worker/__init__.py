@@ -1,0 +1,1 @@
+"""What runs beside a backend: references, the judge, blame and the whole-model check."""

@@ -1,0 +1,222 @@
+"""Deciding a trial's outcome: the judge's answer, and the further runs that explain it."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from opcov.calls.operations import UnknownOperation
+from opcov.errors import one_line
+from opcov.records import FAILURES, Outcome
+from opcov.worker import canonical, structure
+from opcov.worker.backend import Attempt, Backend
+from opcov.worker.distribution import distribution_problem
+from opcov.worker.judge import Judgement, judge, judge_values
+from opcov.worker.reference import Reference, Values, default_dtype
+from opcov.worker.tolerance import rounding_step
+from opcov.worker.trial import HALVES, TO_SINGLE, Trial, is_inexact
+
+# The largest relative error that can be put down to precision. Half floats get 16 rounding steps.
+IMPRECISE_CAP = 1e-2
+# The largest relative error with which float64 values have survived narrowing.
+SURVIVAL = 1e-4
+# A check that would miss errors of the first size is repeated on other values. One that would
+# miss the second has shown nothing. Half floats get 32 rounding steps for both.
+_BLUNT, _BLIND = 1e-4, 1e-2
+_SINGLE_STEP = rounding_step(torch.float32)
+
+
+class Uncheckable(Exception):
+    pass
+
+
+@dataclass
+class Assessment:
+    outcome: Outcome
+    detail: str
+    reference: Reference
+    attempt: Attempt
+    judgement: Judgement = field(default_factory=Judgement)
+    # The call is right once 64-bit tensors stay 64-bit.
+    by_narrowing: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome in FAILURES
+
+
+def reference_for(trial: Trial, seed: int = 0) -> Reference:
+    try:
+        reference = Reference(trial, seed)
+        changed_by_autocast = trial.call.autocast and _differs_without_autocast(reference)
+    except UnknownOperation as error:
+        raise Uncheckable(str(error)) from None
+    except Exception as error:
+        raise Uncheckable(f"the CPU reference raises {one_line(error, 200)}") from None
+    if changed_by_autocast:
+        raise Uncheckable("autocast changes this call, and each device has its own autocast policy")
+    return reference
+
+
+def _differs_without_autocast(reference: Reference) -> bool:
+    trial = reference.trial
+    try:
+        plain = Reference(replace(trial, call=replace(trial.call, autocast=None)))
+    except RuntimeError:
+        return True
+    return [d.op for d in plain.dispatches] != [d.op for d in reference.dispatches]
+
+
+def assess(backend: Backend, trial: Trial) -> Assessment:
+    """Run a trial, and make sure that passing it means something."""
+    first = _assess_once(backend, trial)
+    if first.failed or first.outcome == "unchecked":
+        return first
+    reference = first.reference
+    if reference.rule.comparison == "distribution":
+        return _assess_distribution(backend, first)
+    if first.judgement.resolution > _limit(_BLUNT, reference):
+        first = _assess_on_other_values(backend, first)
+    if not first.failed and reference.dtypes & set(HALVES) and reference.rule.comparison != "exact":
+        # Half precision hides a wrong epsilon or a small error of scale.
+        twin = _try(backend, trial.cast(TO_SINGLE))
+        if twin and twin.outcome == "wrong" and twin.judgement.kind in ("values", "rounding"):
+            return replace(twin, detail=f"in float32, {twin.detail}")
+    return first
+
+
+def _assess_once(backend: Backend, trial: Trial) -> Assessment:
+    reference = reference_for(trial)
+    return conclude(backend, reference, backend.attempt(trial, reference.label))
+
+
+def _try(backend: Backend, trial: Trial) -> Assessment | None:
+    try:
+        return _assess_once(backend, trial)
+    except Uncheckable:
+        return None
+
+
+def conclude(backend: Backend, reference: Reference, attempt: Attempt) -> Assessment:
+    """The outcome of one attempt."""
+    if attempt.result is None:
+        assert attempt.error is not None
+        missing = backend.adapter.missing_op(attempt.error)
+        detail = f"{missing} has no lowering" if missing else one_line(attempt.error)
+        found = Assessment("missing" if missing else "error", detail, reference, attempt)
+        found.by_narrowing = not missing and _right_when_widened(backend, reference)
+        return found
+
+    judgement = judge(reference, attempt.result, backend.adapter.narrows)
+    found = Assessment("wrong", judgement.problem or "", reference, attempt, judgement)
+    if judgement.problem is None:
+        found.outcome = "ok"
+    elif judgement.kind in ("values", "rounding") and _right_when_widened(backend, reference):
+        if judgement.error <= SURVIVAL:
+            found.outcome, found.detail = "ok", ""
+            judgement.notes.append(f"narrowing to 32 bits costs a relative {judgement.error:.0e}")
+        else:
+            found.by_narrowing = True
+    elif judgement.kind == "rounding" and _right_in_higher_precision(backend, reference, judgement):
+        found.outcome = "imprecise"
+    return found
+
+
+def _right_when_widened(backend: Backend, reference: Reference) -> bool:
+    if not (backend.adapter.narrows and reference.dtypes & structure.NARROWED.keys()):
+        return False
+    with backend.adapter.widened():
+        result = backend.attempt(reference.trial, reference.label).result
+    return result is not None and judge(reference, result, narrows=False).problem is None
+
+
+def _right_in_higher_precision(
+    backend: Backend, reference: Reference, judgement: Judgement
+) -> bool:
+    if judgement.error > _limit(IMPRECISE_CAP, reference, steps=16):
+        return False
+    if reference.dtypes & set(HALVES):
+        twin = _try(backend, reference.trial.cast(TO_SINGLE))
+        return twin is not None and twin.outcome in ("ok", "imprecise")
+    if not (reference.exact and reference.dtypes & {torch.float32, torch.complex64}):
+        return False
+    with backend.adapter.precise(), default_dtype(torch.float64):
+        result = backend.attempt(reference.doubled, reference.label).result
+    if result is None or len(result.outputs) != len(reference.result.outputs):
+        return False
+    # Lowerings hold float32 constants, so float64 accuracy would be too much to ask.
+    return judge_values(reference, result, step=_SINGLE_STEP / 2).problem is None
+
+
+def _limit(least: float, reference: Reference, steps: int = 32) -> float:
+    halves = reference.dtypes & set(HALVES)
+    return max([least, *(steps * rounding_step(dtype) for dtype in halves)])
+
+
+def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
+    """The guard against checks that could not fail."""
+    reference, resolution = first.reference, first.judgement.resolution
+    generator = torch.Generator().manual_seed(0)
+
+    def signed(_: int, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor).normal_(generator=generator)
+
+    def positive(_: int, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor).uniform_(0.1, 0.9, generator=generator)
+
+    has_floats = any(map(is_inexact, reference.trial.tensors.values()))
+    always_zero = _is_all_zero(reference.expected)
+    limit = _limit(_BLIND, reference)
+    # Cancellation explains any disagreement about a sum. Elsewhere nobody knows the right answer.
+    disputed = limit < resolution < math.inf and reference.rule.comparison != "sum"
+    for fill in (signed, positive) if has_floats else ():
+        probe = _try(backend, reference.trial.with_floats(fill))
+        if probe is None:
+            always_zero = False
+        elif probe.failed:
+            if not probe.reference.exact or _is_finite(probe.reference.expected):
+                return replace(probe, detail=f"on other input values, {probe.detail}")
+        else:
+            always_zero &= _is_all_zero(probe.reference.expected)
+            resolution = min(resolution, probe.judgement.resolution)
+            if resolution <= _limit(_BLUNT, reference):
+                break
+    if disputed:
+        reason = "the CPU's results in this dtype and in float64 disagree too much to judge by"
+        return replace(first, outcome="unchecked", detail=reason)
+    if resolution > limit and not always_zero:
+        reason = "the reference is all zeros or NaN, and no other inputs that were tried did better"
+        return replace(first, outcome="unchecked", detail=reason)
+    return first
+
+
+def _is_all_zero(values: Values) -> bool:
+    """True also for a constant such as `-inf`: NaN is the only value that is not an answer."""
+    return not any(t.isnan().any() or t.nan_to_num(0, 0, 0).any() for t in values.values())
+
+
+def _is_finite(values: Values) -> bool:
+    return all(tensor.isfinite().all() for tensor in values.values())
+
+
+def _assess_distribution(backend: Backend, first: Assessment) -> Assessment:
+    reference = first.reference
+    if any(dispatch.family in canonical.FACTORISATIONS for dispatch in reference.dispatches):
+        return replace(first, outcome="unchecked", detail="a random result whose signs are free")
+
+    def draw(seed: int) -> Values:
+        attempt = backend.attempt(reference.trial, reference.label, seed)
+        if attempt.result is None:
+            raise _DrawFailed(attempt)
+        return reference.values(attempt.result)
+
+    backend.adapter.seed(0)
+    try:
+        problem = distribution_problem(reference, draw)
+    except _DrawFailed as failure:
+        return conclude(backend, reference, failure.args[0])
+    return replace(first, outcome="wrong", detail=problem) if problem else first
+
+
+class _DrawFailed(Exception):
+    pass

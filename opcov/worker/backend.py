@@ -1,0 +1,123 @@
+"""Running calls on the backend and bringing back what they leave."""
+
+import contextlib
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from opcov.backends.base import Adapter, Evidence
+from opcov.calls.arguments import tensors_in
+from opcov.calls.execute import invoke, store
+from opcov.calls.operations import resolve
+from opcov.records import Call, Lowering, Stage
+from opcov.worker.trial import Result, Trial, densified
+
+Slots = MutableMapping[int, torch.Tensor]
+
+
+@dataclass
+class Attempt:
+    result: Result | None = None
+    error: Exception | None = None
+    evidence: Evidence = field(default_factory=Evidence)
+    # The error came before the call, from moving its inputs or from taking their views.
+    in_setup: bool = False
+
+
+class Backend:
+    """An adapter, with the reporting that lets the main process explain a lost worker."""
+
+    def __init__(self, adapter: Adapter, notify: Callable[[Stage], None] = lambda _: None) -> None:
+        self.adapter = adapter
+        self.notify = notify
+        # Where in a whole model the work is.
+        self.position = Stage()
+
+    @contextlib.contextmanager
+    def answering(self, call: Call, label: str) -> Iterator[None]:
+        """If the process dies or hangs in here, the backend's handling of this call is at fault."""
+        self.announce(self.adapter.implementation(call.op, label, Evidence()))
+        try:
+            yield
+        finally:
+            self.announce(None)
+
+    def announce(self, lowering: Lowering | None) -> None:
+        self.notify(replace(self.position, lowering=lowering))
+
+    def upload(self, tensor: torch.Tensor, *, host: bool, requires_grad: bool) -> torch.Tensor:
+        moved = tensor.clone() if host else self.adapter.upload(tensor)
+        return moved.requires_grad_() if requires_grad else moved
+
+    def prepare(self, trial: Trial) -> Slots:
+        """The trial's tensors on the backend, with its views rebuilt there."""
+        slots = {
+            slot: self.upload(t, host=slot in trial.host, requires_grad=slot in trial.requires_grad)
+            for slot, t in trial.tensors.items()
+        }
+        for view in trial.views:
+            self.call(view, slots)
+        return slots
+
+    def call(self, call: Call, slots: Slots, seed: int = 0) -> Any:
+        """Make the call as a model would, and put its outputs in their slots."""
+        inference = call.grad == "inference"
+        mode = torch.inference_mode() if inference else torch.set_grad_enabled(call.grad == "on")
+        with mode, self.adapter.running():
+            try:
+                returned = invoke(call, slots, self.adapter.device, seed)
+            except Exception as error:
+                returned = self._call_as_exported(call, slots, seed, error)
+        store(call, tensors_in(returned), slots)
+        return returned
+
+    def _call_as_exported(self, call: Call, slots: Slots, seed: int, error: Exception) -> Any:
+        """A lowering that never meets an op's trailing defaults need not accept them."""
+        schema = getattr(resolve(call.op), "_schema", None)
+        args = list(call.args)
+        while schema and 0 < len(args) <= len(schema.arguments):
+            parameter = schema.arguments[len(args) - 1]
+            if not parameter.has_default_value() or parameter.default_value != args[-1]:
+                break
+            args.pop()
+        if len(args) < len(call.args):
+            with contextlib.suppress(Exception):
+                return invoke(replace(call, args=args), slots, self.adapter.device, seed)
+        raise error
+
+    def attempt(self, trial: Trial, label: str, seed: int = 0) -> Attempt:
+        with self.answering(trial.call, label):
+            try:
+                slots = self.prepare(trial)
+            except Exception as error:
+                return Attempt(error=error, in_setup=True)
+            return self.attempt_in(trial.call, slots, seed)
+
+    def attempt_in(self, call: Call, slots: Slots, seed: int = 0) -> Attempt:
+        """Run a call on tensors that are already on the backend."""
+        attempt = Attempt()
+        try:
+            with self.adapter.observing() as attempt.evidence:
+                returned = self.call(call, slots, seed)
+            attempt.result = self._fetch(Result.of(returned, {s: slots[s] for s in call.inputs}))
+        except Exception as error:
+            attempt.error = error.with_traceback(None)
+        return attempt
+
+    def _fetch(self, result: Result) -> Result:
+        everything = tensors_in([result.outputs, result.arguments])
+        owned = list({id(t): t for t in everything if self.adapter.owns(t)}.values())
+        copies = dict(zip(map(id, owned), self.adapter.download(owned), strict=True))
+        result.misplaced = {
+            position: output.device.type
+            for position, output in enumerate(result.outputs)
+            if isinstance(output, torch.Tensor) and id(output) not in copies
+        }
+        result.outputs = [densified(copies.get(id(output), output)) for output in result.outputs]
+        result.arguments = {slot: copies.get(id(t), t) for slot, t in result.arguments.items()}
+        return result
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.adapter.to_host(tensor)

@@ -1,0 +1,138 @@
+"""From a failed trial to the piece of the backend that is at fault."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from opcov.backends.base import InnerCall
+from opcov.calls import operations
+from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
+from opcov.calls.execute import run_on_cpu
+from opcov.records import Call, Cause, Lowering
+from opcov.worker.assess import Assessment, Uncheckable, assess
+from opcov.worker.backend import Backend
+from opcov.worker.trial import Trial
+
+NARROWING = "narrowing"
+NARROWING_CURE = (
+    "64-bit values do not survive narrowing to 32 bits; --x64 (jax_enable_x64) cures it"
+)
+_MAX_INNER_CALLS = 200
+
+
+def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
+    reference, trial = failure.reference, failure.reference.trial
+    label = reference.label
+
+    def cause(lowering: Lowering, context: str = "") -> tuple[Cause, ...]:
+        return (Cause(lowering, failure.outcome, context + failure.detail),)
+
+    if failure.by_narrowing:
+        return cause(Lowering(NARROWING, label), f"{NARROWING_CURE}: ")
+    if failure.attempt.in_setup and not trial.views:
+        return cause(Lowering("transfer", "aten._to_copy", kind="placement"), "moving an input: ")
+    if trial.host and not assess(backend, replace(trial, host=frozenset())).failed:
+        context = "the model mixes a CPU tensor with the backend's: "
+        return cause(Lowering(f"placement:{label}", label, kind="placement"), context)
+
+    causes = {found.lowering.id: found for found in _inner_causes(backend, failure)}
+    if failure.outcome == "missing":
+        missing = _own_cause(backend, failure)
+        causes.setdefault(missing.lowering.id, missing)
+    return tuple(causes.values()) or (_own_cause(backend, failure),)
+
+
+def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
+    reference = assessment.reference
+    evidence = assessment.attempt.evidence
+    return backend.adapter.implementation(reference.trial.call.op, reference.label, evidence)
+
+
+def _own_cause(backend: Backend, failure: Assessment) -> Cause:
+    error = failure.attempt.error
+    missing = error and backend.adapter.missing_op(error)
+    lowering = Lowering(missing, missing) if missing else own_lowering(backend, failure)
+    if failure.judgement.kind == "placement":
+        lowering = replace(lowering, kind="placement")
+    return Cause(lowering, failure.outcome, failure.detail)
+
+
+def inner_calls(backend: Backend, trial: Trial, label: str) -> list[InnerCall]:
+    """Run the trial again, collecting the distinct calls that the backend comes down to."""
+    found: dict[str, InnerCall] = {}
+
+    def listen(inner: InnerCall) -> None:
+        if len(found) < _MAX_INNER_CALLS:
+            found.setdefault(_signature(inner), inner)
+        if inner.lowering not in announced[-1:] and len(announced) < _MAX_INNER_CALLS:
+            announced.append(inner.lowering)
+            backend.announce(inner.lowering)
+
+    announced: list[Lowering] = []
+    with backend.answering(trial.call, label), contextlib.suppress(Exception):
+        slots = backend.prepare(trial)
+        with backend.adapter.intercepting(listen):
+            backend.call(trial.call, slots)
+    return list(found.values())
+
+
+def _signature(inner: InnerCall) -> str:
+    with torch._C.DisableTorchFunction():
+        arguments = (inner.args, inner.kwargs)
+        shapes = tree_map_only(torch.Tensor, lambda t: (t.shape, t.dtype), arguments)
+    return f"{inner.function} {shapes}"
+
+
+def _inner_causes(backend: Backend, failure: Assessment) -> Iterator[Cause]:
+    """Inner calls that fail on their own, and not merely because one of theirs does."""
+    calls = inner_calls(backend, failure.reference.trial, failure.reference.label)
+    if len(calls) == 1 and calls[0].lowering.id == own_lowering(backend, failure).id:
+        return
+    excused: set[int] = set()
+    for inner in reversed(calls):
+        if inner.declined or id(inner) in excused:
+            continue
+        try:
+            found = assess(backend, _as_trial(inner))
+        except (Uncheckable, Unsupported):
+            continue
+        # A lowering that PyTorch reaches by another route than we do is not shown missing.
+        if found.failed and found.outcome != "missing":
+            if found.by_narrowing:
+                continue
+            lowering = inner.lowering
+            if lowering.source is None:
+                lowering = own_lowering(backend, found)
+            yield Cause(lowering, found.outcome, found.detail)
+            caller = inner.caller
+            while caller is not None:
+                excused.add(id(caller))
+                caller = caller.caller
+
+
+def _as_trial(inner: InnerCall) -> Trial:
+    tensors: dict[int, torch.Tensor] = {}
+
+    def slot_of(tensor: torch.Tensor) -> int:
+        tensors[len(tensors)] = tensor
+        return len(tensors) - 1
+
+    def encoded(value: Any) -> Any:
+        return encode(BACKEND if isinstance(value, torch.device) else value, slot_of)
+
+    args = [encoded(arg) for arg in inner.args]
+    kwargs = {key: encoded(value) for key, value in inner.kwargs.items()}
+    trial = Trial(Call(operations.name_of(inner.function), args, kwargs), tensors)
+    try:
+        returned = run_on_cpu(trial.call, trial.on_cpu())
+    except Exception as error:
+        # PyTorch rejects these arguments too, so the fault lies with whoever made them.
+        raise Uncheckable from error
+    outputs = tuple(range(len(tensors), len(tensors) + len(tensors_in(returned))))
+    # Further outputs, such as saved statistics, are mostly dropped by the composite.
+    unread = outputs[1:] if isinstance(returned, tuple) else ()
+    return replace(trial, call=replace(trial.call, outputs=outputs, unread=unread))

@@ -1,0 +1,83 @@
+"""What a backend's workers do with the jobs that they are sent."""
+
+import contextlib
+import importlib
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch._dynamo  # Dispatch modes import it on first use, which each worker would repeat.
+
+from opcov.backends.base import Adapter
+from opcov.calls.graph import Graph
+from opcov.errors import one_line
+from opcov.records import BackendInfo, CaseJob, GraphJob, Settings, Stage, Verdict, WholeModel
+from opcov.worker.assess import Uncheckable
+from opcov.worker.backend import Backend
+from opcov.worker.freerun import FreeRun
+from opcov.worker.lockstep import LockStep
+from opcov.worker.verdicts import check_case
+
+
+class Checker:
+    def __init__(self, entry: str, name: str, settings: Settings) -> None:
+        module, _, adapter_class = entry.partition(":")
+        self.adapter: Adapter = getattr(importlib.import_module(module), adapter_class)(
+            name, settings
+        )
+
+    def start(self) -> BackendInfo:
+        # There is a worker for each core, and one thread adds up in the same order everywhere.
+        torch.set_num_threads(1)
+        warnings.simplefilter("ignore")
+        adapter = self.adapter
+        adapter.start()
+        folder = Path(adapter.package.__file__ or "").parent
+        return BackendInfo(
+            name=adapter.name,
+            version=str(getattr(adapter.package, "__version__", "unknown")),
+            folder=str(folder),
+            commit=_commit(folder),
+            python=sys.executable,
+            platform=adapter.platform,
+            libraries={library.__name__: str(library.__version__) for library in adapter.libraries},
+            settings=adapter.effective_settings(),
+        )
+
+    def run(self, job: CaseJob | GraphJob, notify: Callable[[Stage], None]) -> Verdict | WholeModel:
+        backend = Backend(self.adapter, notify)
+        if isinstance(job, CaseJob):
+            return check_case(backend, job.case, job.after_crash)
+        return check_whole_model(backend, Graph.load(job.path), job)
+
+
+def check_whole_model(backend: Backend, graph: Graph, job: GraphJob) -> WholeModel:
+    lock_step = LockStep(backend, graph, job.bad_cases, job.bad_steps)
+    findings, interruption = lock_step.findings, None
+    try:
+        lock_step.run()
+        if drift := FreeRun(backend, graph, lock_step.plan).run():
+            findings.append(drift)
+    except Exception as error:
+        reason = str(error) if isinstance(error, Uncheckable) else one_line(error)
+        interruption = f"the replay stopped at {backend.position.op}: {reason}"
+    if findings:
+        return WholeModel("failed", interruption, tuple(findings))
+    return WholeModel("not_run" if interruption else "passed", interruption)
+
+
+def _commit(folder: Path) -> str | None:
+    """The commit of a backend that runs from a checkout, not from an environment inside one."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        if git("ls-files", "__init__.py"):
+            edited = git("--no-optional-locks", "status", "--porcelain", ".")
+            return git("rev-parse", "--short=12", "HEAD") + ("+edits" if edited else "")
+    return None

@@ -1,0 +1,110 @@
+"""A call with real tensors, ready to run anywhere, and what running it leaves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from opcov.calls import recipes
+from opcov.calls.arguments import constant, leaves, short_name, tensors_in
+from opcov.calls.execute import run_on_cpu, with_arguments
+from opcov.records import Call, Case
+
+HALVES = (torch.float16, torch.bfloat16)
+TO_SINGLE = dict.fromkeys(HALVES, torch.float32)
+TO_DOUBLE = dict.fromkeys((*HALVES, torch.float32), torch.float64) | {
+    torch.complex64: torch.complex128
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    call: Call
+    tensors: Mapping[int, torch.Tensor]
+    views: tuple[Call, ...] = ()
+    host: frozenset[int] = frozenset()
+    requires_grad: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, case: Case) -> "Trial":
+        specs = dict(enumerate(case.tensors))
+        return cls(
+            case.call,
+            {slot: recipes.build(spec) for slot, spec in specs.items()},
+            case.views,
+            frozenset(slot for slot, spec in specs.items() if spec.host),
+            frozenset(slot for slot, spec in specs.items() if spec.requires_grad),
+        )
+
+    def on_cpu(self) -> dict[int, torch.Tensor]:
+        """Slots that the call may write to: copies of the tensors, and the views of those."""
+        slots = {slot: _copy(tensor) for slot, tensor in self.tensors.items()}
+        for view in self.views:
+            run_on_cpu(view, slots)
+        return slots
+
+    def without_views(self) -> "Trial":
+        slots = self.on_cpu()
+        return replace(self, tensors={slot: slots[slot] for slot in self.call.inputs}, views=())
+
+    def cast(self, dtypes: Mapping[torch.dtype, torch.dtype]) -> "Trial":
+        def recast(name: str) -> str:
+            dtype = constant("dtype", name)
+            return short_name(dtypes.get(dtype, dtype))
+
+        # Views may reinterpret bits, so they are taken before the cast.
+        flat = self.without_views() if self.views else self
+        tensors = {slot: t.to(dtypes.get(t.dtype, t.dtype)) for slot, t in flat.tensors.items()}
+        call = replace(with_arguments(self.call, dtype=recast), autocast=None)
+        return replace(flat, call=call, tensors=tensors)
+
+    def with_floats(self, change: Any) -> "Trial":
+        """The trial with `change(slot, tensor)` in place of each floating-point tensor."""
+        tensors = {
+            slot: change(slot, tensor) if is_inexact(tensor) else tensor
+            for slot, tensor in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    if recipes.is_dense(tensor) and tensor.storage_offset() == 0:
+        return tensor.clone()
+    # `as_strided` and `view` depend on where a tensor lies in its storage.
+    tensor = tensor.resolve_conj().resolve_neg()
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+@dataclass
+class Result:
+    """A call's outputs, and its arguments as they are afterwards, all on the CPU."""
+
+    outputs: list[Any]
+    arguments: dict[int, torch.Tensor]
+    # Whether the outputs came in a tuple or list, and whether that has field names.
+    is_sequence: bool = False
+    has_fields: bool = False
+    # The device of each output, by position, that the backend returned but does not hold.
+    misplaced: dict[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, returned: Any, arguments: dict[int, torch.Tensor]) -> "Result":
+        if not tensors_in(returned):
+            return cls([] if returned is None else [returned], arguments)
+        has_fields = hasattr(returned, "n_fields") or hasattr(returned, "_fields")
+        outputs = list(leaves(returned))
+        return cls(outputs, arguments, isinstance(returned, tuple | list), has_fields)
+
+
+def densified(value: Any) -> Any:
+    """Sparse and quantized tensors as ordinary ones, so that they can be compared."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    dense = value.dequantize() if value.is_quantized else value.to_dense()
+    return dense.detach().resolve_conj().resolve_neg()

@@ -1,0 +1,83 @@
+"""One case in, one verdict out."""
+
+from dataclasses import replace
+
+from opcov.calls.arguments import Unsupported
+from opcov.errors import one_line
+from opcov.records import Case, Cause, Verdict
+from opcov.worker.aliasing import check_aliasing
+from opcov.worker.assess import Assessment, Uncheckable, assess, reference_for
+from opcov.worker.backend import Backend
+from opcov.worker.blame import causes_of, inner_calls, own_lowering
+from opcov.worker.trial import Trial
+
+
+def check_case(backend: Backend, case: Case, after_crash: bool = False) -> Verdict:
+    """`after_crash` first steps through the inner calls, so that another crash names the one."""
+    if case.unchecked is not None:
+        return Verdict("unchecked", case.unchecked)
+    try:
+        if case.reader is not None:
+            return check_aliasing(backend, case)
+        trial = Trial.of(case)
+        if after_crash:
+            inner_calls(backend, trial, reference_for(trial).label)
+        return check_trial(backend, trial)
+    except (Uncheckable, Unsupported) as error:
+        return Verdict("unchecked", str(error))
+    except Exception as error:
+        return Verdict("unchecked", f"opcov could not check this case: {one_line(error)}")
+
+
+def check_trial(backend: Backend, trial: Trial) -> Verdict:
+    found = assess(backend, trial)
+    if found.failed and trial.views:
+        flat = assess(backend, trial.without_views())
+        if flat.failed:
+            found = flat
+        elif _a_view_fails(backend, trial):
+            # That view has a case of its own, and this call is innocent.
+            found = flat
+            found.judgement.notes.append("checked on a copy, since the view before it fails")
+        else:
+            detail = f"when an argument is a view from {trial.views[-1].op}: {found.detail}"
+            causes = (Cause(own_lowering(backend, found), found.outcome, detail),)
+            return replace(_verdict(backend, found), detail=detail, causes=causes)
+    verdict = _verdict(backend, found)
+    return replace(verdict, causes=causes_of(backend, found)) if found.failed else verdict
+
+
+def _a_view_fails(backend: Backend, trial: Trial) -> bool:
+    return any(
+        assess(backend, replace(trial, call=view, views=trial.views[:number])).failed
+        for number, view in enumerate(trial.views)
+    )
+
+
+def _verdict(backend: Backend, found: Assessment) -> Verdict:
+    reference, evidence = found.reference, found.attempt.evidence
+    fallbacks = list(evidence.fallbacks)
+    misplaced = found.attempt.result.misplaced if found.attempt.result else {}
+    if not fallbacks and any(reference.output_slots.get(at) is not None for at in misplaced):
+        fallbacks.append(reference.label)
+    outcome, detail = found.outcome, found.detail
+    if outcome == "ok" and not _reaches_backend(reference.trial):
+        outcome, detail = "unchecked", "nothing in this call is on the backend"
+    elif outcome == "ok" and fallbacks:
+        outcome = "fallback"
+    own = own_lowering(backend, found)
+    return Verdict(
+        outcome,
+        detail,
+        lowerings=tuple(evidence.lowerings or ([own] if own.kind == "override" else [])),
+        fallbacks=() if found.failed else tuple(fallbacks),
+        notes=tuple(found.judgement.notes),
+        rule=reference.rule.name,
+        margin=found.judgement.margin,
+    )
+
+
+def _reaches_backend(trial: Trial) -> bool:
+    """Outputs with a slot have been shown to be the backend's. Otherwise an input must be."""
+    takes = any(slot not in trial.host for slot in trial.call.inputs)
+    return takes or any(slot is not None for slot in trial.call.outputs)

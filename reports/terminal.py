@@ -1,0 +1,153 @@
+"""A run's summary on one screen."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from opcov.errors import printable
+
+Row = Mapping[str, Any]
+
+_MODEL_ROWS = 12
+_RANKING_ROWS = 12
+_REASON_ROWS = 4
+_PIPE_WIDTH = 120
+_STYLES = {"ready": "green", "blocked": "red", "incomplete": "yellow", "untraced": "dim"}
+_WORST_FIRST = ("untraced", "blocked", "incomplete", "ready")
+
+
+def print_backends(document: Row) -> None:
+    """Say on standard error what was checked, for runs whose standard output is JSON."""
+    _render_backends(document, Console(stderr=True, highlight=False))
+
+
+def print_summary(document: Row) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, _PIPE_WIDTH)
+    _render(document, console)
+
+
+def as_text(document: Row) -> str:
+    text = io.StringIO()
+    _render(document, Console(file=text, width=_PIPE_WIDTH, force_jupyter=False))
+    return text.getvalue().rstrip()
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style, no_wrap=True, overflow="ellipsis")
+
+
+def _render_backends(document: Row, console: Console) -> None:
+    for backend in document["backends"]:
+        for line in _describe(backend):
+            console.print(Text(printable(line)), soft_wrap=True)
+
+
+def _render(document: Row, console: Console) -> None:
+    _render_backends(document, console)
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in document["models"]:
+        groups.setdefault((row["backend"], row["mode"]), []).append(row)
+    console.print()
+    console.print(_statuses(groups))
+    for part in (*_rankings(document), *_remarks(document)):
+        console.print(part, no_wrap=True, overflow="ellipsis")
+
+
+def _describe(backend: Row) -> tuple[str, str]:
+    commit = f"commit {backend['commit']}" if backend["commit"] else "no commit"
+    libraries = ", ".join(f"{name} {version}" for name, version in backend["libraries"].items())
+    settings = backend["settings"]
+    return (
+        f"{backend['name']} {backend['version']} in {backend['folder']} ({commit})",
+        f"  {backend['platform']}, {libraries}, x64 {'on' if settings['x64'] else 'off'}, "
+        f"matmul precision {settings['matmul_precision']}",
+    )
+
+
+def _statuses(groups: Mapping[tuple[str, str], Sequence[Row]]) -> Table:
+    table = Table(box=None, pad_edge=False, show_footer=True)
+    table.add_column("model", "ready", overflow="fold")
+    one_backend = len({backend for backend, _ in groups}) == 1
+    for (backend, mode), rows in groups.items():
+        ready = sum(row["status"] == "ready" for row in rows)
+        header = Text(mode if one_backend else f"{printable(backend)}\n{mode}")
+        table.add_column(header, f"{ready} of {len(rows)}", overflow="fold")
+    lines = list(zip(*groups.values(), strict=True))
+    if len(lines) > _MODEL_ROWS:
+        lines.sort(key=lambda rows: _WORST_FIRST.index(rows[0]["status"]))
+    for rows in lines[:_MODEL_ROWS]:
+        table.add_row(_text(rows[0]["model"]), *map(_status, rows))
+    if len(lines) > _MODEL_ROWS:
+        table.add_row(_text(f"{len(lines) - _MODEL_ROWS} more in models.csv", "dim"))
+    return table
+
+
+def _status(row: Row) -> Text:
+    count = f" by {len(row['blockers'])}" if row["blockers"] else ""
+    return _text(row["status"] + count, _STYLES[row["status"]])
+
+
+def _rankings(document: Row) -> Iterator[RenderableType]:
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in document["ranking"]:
+        groups.setdefault((row["backend"], row["mode"]), []).append(row)
+    if not groups:
+        return
+    table = Table(box=None, pad_edge=False)
+    for header in ("fix next", "verdict", "unblocks", "blocks", "source"):
+        table.add_column(header, justify="right" if "blocks" in header else "left", overflow="fold")
+    shown = max(2, _RANKING_ROWS // len(groups))
+    for (backend, mode), rows in groups.items():
+        more = f", first {shown} of {len(rows)}" if len(rows) > shown else ""
+        table.add_row(_text(f"{backend} {mode}{more}", "bold"))
+        for row in rows[:shown]:
+            kind = "" if row["kind"] in ("lowering", "override") else f" ({row['kind']})"
+            source = "64-bit narrowing: use --x64" if row["id"] == "narrowing" else row["source"]
+            cells = (
+                row["verdict"] + kind,
+                row["models_unblocked"],
+                row["models_blocked"],
+                source or "",
+            )
+            table.add_row(_text(f"{row['rank']:>2} {row['op']}"), *map(_text, cells))
+    yield Text()
+    yield table
+
+
+def _remarks(document: Row) -> Iterator[RenderableType]:
+    yield Text()
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for row in document["models"]:
+        if row["reason"]:
+            modes = reasons.setdefault((row["model"], row["reason"]), [])
+            modes += [] if row["mode"] in modes else [row["mode"]]
+    for (model, reason), modes in list(reasons.items())[:_REASON_ROWS]:
+        yield _text(f"{model} ({', '.join(modes)}): {reason}")
+    if len(reasons) > _REASON_ROWS:
+        yield _text(f"{len(reasons) - _REASON_ROWS} more reasons in models.csv", "dim")
+    for backend in document["backends"]:
+        rows = [row for row in document["models"] if row["backend"] == backend["name"]]
+        fallbacks = Counter(entry["op"] for row in rows for entry in row["fallbacks"])
+        if fallbacks:
+            ops = ", ".join(op for op, _ in fallbacks.most_common())
+            yield _text(f"{backend['name']} falls back to the CPU for {ops}")
+    verdicts = Counter(row["verdict"] for row in document["verdicts"])
+    yield _text(f"Cases: {_tally(verdicts) or 'none'}.")
+    traced = [row for row in document["models"] if row["status"] != "untraced"]
+    skipped = next(
+        (row["whole_model_reason"] for row in traced if row["whole_model"] == "not_run"), None
+    )
+    if traced:
+        results = _tally(Counter(row["whole_model"].replace("_", " ") for row in traced))
+        yield _text(f"Whole-model checks: {results}" + (f" ({skipped})." if skipped else "."))
+
+
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common())

@@ -1,0 +1,146 @@
+"""From a Graph to its distinct cases, by replaying it on the CPU."""
+
+import math
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from opcov.calls.execute import run_on_cpu
+from opcov.calls.graph import Graph, Step, expiring, lineage
+from opcov.records import Case, Recording, Site, Use
+from opcov.tracers.aliases import shared_writes
+from opcov.tracers.cases import CaseMaker
+
+_SITES = 3
+# How many sets of integer arguments to keep for calls that are otherwise alike.
+_INDEX_VARIANTS = 3
+
+
+@dataclass
+class _Draft:
+    case: Case
+    # Positions among the call's inputs and outputs that none of the merged calls reads later.
+    unread: set[int]
+    count: int = 0
+    sites: list[Site] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+
+def dedupe(graph: Graph) -> Recording:
+    """The graph's cases. Each step is told which cases stand for it."""
+    _mark_unread(graph)
+    values: dict[int, torch.Tensor] = {}
+    maker = CaseMaker(graph, values)
+    readers = shared_writes(graph)
+    expired = expiring(_lifetimes(graph))
+    drafts: dict[Any, dict[int, _Draft]] = defaultdict(dict)
+
+    def add(index: int, alias: tuple[int, int] | None) -> None:
+        step = graph.steps[index]
+        signature = maker.signature(index, alias)
+        if signature is None:
+            return
+        inputs = [] if step.unchecked or alias else [values[slot] for slot in step.call.inputs]
+        variants = drafts[signature, _value_class(inputs)]
+        digest = _index_digest(inputs)
+        if digest not in variants and len(variants) >= _INDEX_VARIANTS:
+            digest = next(iter(variants))
+        slots = [*step.call.inputs, *step.call.outputs]
+        unread = {position for position, slot in enumerate(slots) if slot in step.call.unread}
+        if digest not in variants:
+            variants[digest] = _Draft(maker.case(index, alias), unread)
+        draft = variants[digest]
+        draft.unread &= unread
+        draft.count += 1
+        draft.steps.append(step)
+        if step.site not in draft.sites and len(draft.sites) < _SITES:
+            draft.sites.append(step.site)
+
+    for index, step in enumerate(graph.steps):
+        for slot in step.call.inputs:
+            if slot not in values:
+                constant = graph.constants[slot]
+                values[slot] = constant.clone() if slot in maker.changed_bases else constant
+        for alias in (None, *readers.get(index, ())):
+            add(index, alias)
+        if step.unchecked is None:
+            run_on_cpu(step.call, values, seed=index)
+        for slot in expired.get(index, ()):
+            values.pop(slot, None)
+
+    uses = [_finish(draft) for variants in drafts.values() for draft in variants.values()]
+    return Recording(tuple(uses), tuple(graph.gaps))
+
+
+def _finish(draft: _Draft) -> Use:
+    case = draft.case
+    if case.unchecked is None and case.reader is None:
+        slots = [*case.call.inputs, *case.call.outputs]
+        unread = {slot for position in draft.unread if (slot := slots[position]) is not None}
+        case = replace(case, call=replace(case.call, unread=tuple(sorted(unread))))
+    for step in draft.steps:
+        if case.reader is None:
+            step.case = case.id
+        else:
+            step.alias_cases.append(case.id)
+    return Use(case, draft.count, tuple(draft.sites))
+
+
+def _mark_unread(graph: Graph) -> None:
+    parents = graph.parents()
+    last_read = {slot: index for index, step in enumerate(graph.steps) for slot in step.call.inputs}
+    last_read |= dict.fromkeys(graph.results, len(graph.steps))
+    base_read: dict[int, int] = defaultdict(int)
+    for slot, index in last_read.items():
+        base = lineage(slot, parents)[-1]
+        base_read[base] = max(base_read[base], index)
+    for index, step in enumerate(graph.steps):
+        inputs = step.call.inputs
+        fresh = [slot for slot in step.call.outputs if slot is not None and slot not in inputs]
+        unread = [slot for slot in fresh if slot not in last_read]
+        if len(unread) == len(step.call.outputs):
+            # The model may still have read their shapes, and a check needs something to judge.
+            unread = []
+        unread += [
+            slot
+            for slot in inputs
+            if base_read[lineage(slot, parents)[-1]] <= index
+            and slot not in (*step.writes, *step.reshapes, *graph.host)
+        ]
+        step.call = replace(step.call, unread=tuple(unread))
+
+
+def _lifetimes(graph: Graph) -> dict[int, int]:
+    """Last uses, with whatever made a view kept for as long as the view, to rebuild it from."""
+    last = graph.last_uses()
+    for step in reversed(graph.steps):
+        for view, _ in step.views:
+            for slot in step.call.inputs:
+                last[slot] = max(last[slot], last[view])
+    return last
+
+
+def _value_class(inputs: list[torch.Tensor]) -> tuple[Any, ...]:
+    """A coarse summary under which calls of one shape may take different paths or overflow."""
+    flags, largest = [], 0.0
+    for tensor in inputs:
+        if tensor.numel() == 0 or tensor.is_complex():
+            continue
+        wide = tensor if tensor.dtype in (torch.float32, torch.int64) else tensor.double()
+        low, high = (float(end) for end in wide.aminmax())
+        finite = math.isfinite(low) and math.isfinite(high)
+        flags.append((finite, math.isnan(low), low < 0, low == 0, low == high))
+        if finite:
+            largest = max(largest, -low, high)
+    return (*flags, math.frexp(largest)[1] // 3)
+
+
+def _index_digest(inputs: list[torch.Tensor]) -> int:
+    digest = 0
+    for tensor in inputs:
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            digest = zlib.crc32(tensor.numpy().tobytes(), digest)
+    return digest
