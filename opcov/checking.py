@@ -164,11 +164,11 @@ def _batches(cases: Iterable[Case]) -> list[list[CaseJob]]:
 
 def _verdict(done: Done) -> Verdict:
     if not isinstance(done.result, Lost):
-        return done.result
+        return replace(done.result, seconds=done.seconds)
     outcome, detail, stage = _outcome(done.result), _detail(done.result), _last_stage(done)
     if stage.lowering is None:
-        return Verdict("unchecked", f"outside the backend, {detail}")
-    return Verdict(outcome, detail, (Cause(stage.lowering, outcome, detail),))
+        return Verdict("unchecked", f"outside the backend, {detail}", seconds=done.seconds)
+    return Verdict(outcome, detail, (Cause(stage.lowering, outcome, detail),), seconds=done.seconds)
 
 
 def _last_stage(done: Done) -> Stage:

@@ -123,7 +123,15 @@ def create_environment(name: str) -> Path:
         sys.executable if is_suitable else PYTHON,
         str(folder),
     )
-    _uv(name, "pip", "install", "--python", str(python), *RECIPES[name].split())
+    _uv(
+        name,
+        "pip",
+        "install",
+        "--compile-bytecode",
+        "--python",
+        str(python),
+        *RECIPES[name].split(),
+    )
     stamp.write_text(RECIPES[name])
     return python
 

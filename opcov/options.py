@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -18,7 +18,7 @@ _BYTES_PER_WORKER = 4 << 30
 @dataclass(frozen=True)
 class Options:
     modes: tuple[str, ...] = MODES
-    settings: Settings = Settings()
+    settings: Settings = field(default_factory=Settings)
     whole_model: bool = True
     pretrained: bool = False
     workers: int | None = None

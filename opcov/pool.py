@@ -51,6 +51,7 @@ class Done:
     job: Any
     result: Any
     notes: list[Any]
+    seconds: float
 
 
 class Server:
@@ -170,6 +171,7 @@ class Worker:
     # The job at hand comes first.
     batch: deque[Any] = field(default_factory=deque)
     notes: list[Any] = field(default_factory=list)
+    began_at: float = 0
     heard_at: float = 0
     log_start: int = 0
 
@@ -215,7 +217,8 @@ class Pool:
                 finished, result = self._attend(worker)
                 if not finished:
                     continue
-                done = Done(worker.batch.popleft(), result, worker.notes)
+                seconds = time.monotonic() - worker.began_at
+                done = Done(worker.batch.popleft(), result, worker.notes, seconds)
                 worker.jobs_done += 1
                 busy.remove(worker)
                 if worker.batch:
@@ -226,7 +229,8 @@ class Pool:
                 break
 
     def _begin(self, worker: Worker) -> None:
-        worker.notes, worker.heard_at = [], time.monotonic()
+        worker.notes = []
+        worker.began_at = worker.heard_at = time.monotonic()
         worker.log_start = worker.log.stat().st_size
         with contextlib.suppress(OSError):
             worker.connection.send(worker.batch[0])

@@ -19,7 +19,7 @@ class Rank:
 
 
 def rank(failing_calls: Iterable[tuple[str, str, str]]) -> list[Rank]:
-    """Order the blockers, given triples of a model, a call that it makes, and that call's blocker."""
+    """Order the blockers, given triples of a model, one of its calls and that call's blocker."""
     graph: nx.DiGraph[tuple[str, str]] = nx.DiGraph()
     for model, call, blocker in failing_calls:
         nx.add_path(graph, [("model", model), ("call", call), ("blocker", blocker)])

@@ -53,6 +53,8 @@ class Call:
     named: bool = False
     grad: Literal["off", "on", "inference"] = "off"
     autocast: str | None = None
+    # The batch size and randomness of each vmap around the call.
+    vmap: tuple[tuple[int, str], ...] = ()
 
     @property
     def inputs(self) -> list[int]:
@@ -170,6 +172,7 @@ class Verdict:
     rule: str | None = None
     # The largest error as a share of its tolerance.
     margin: float | None = None
+    seconds: float = 0
 
 
 @dataclass(frozen=True)

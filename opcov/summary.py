@@ -172,5 +172,6 @@ def _verdict_rows(
                     "fallbacks": list(verdict.fallbacks),
                     "blockers": [cause.lowering.id for cause in verdict.causes],
                     "notes": list(verdict.notes),
+                    "seconds": round(verdict.seconds, 3),
                     "models": users[case_id],
                 }

@@ -46,7 +46,8 @@ def cases(document: Document) -> pd.DataFrame:
     rows = [
         row | {"lowerings": list(map(describe, row["lowerings"]))} for row in document["verdicts"]
     ]
-    columns = "backend mode op verdict detail call rule margin lowerings fallbacks blockers notes models case"
+    columns = "backend mode op verdict detail call rule margin lowerings fallbacks blockers notes"
+    columns += " models seconds case"
     return pd.DataFrame(rows, columns=columns.split())
 
 

@@ -10,12 +10,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opcov.calls import operations
-from opcov.calls.arguments import BACKEND, CPU, Unsupported, encode, short_name, tensors_in
+from opcov.calls import batching, operations
+from opcov.calls.arguments import BACKEND, BATCHED, CPU, Unsupported, encode, short_name, tensors_in
 from opcov.calls.graph import Graph, Step
 from opcov.calls.oplog import OpLog, storage_of
 from opcov.records import Call, Site
 
+OTHER_TRANSFORM = "calls under a torch.func transform other than vmap"
 _IN_PLACE = re.compile(r".*[^_]_|__i(and|or|xor|lshift|rshift|mod|div|pow|floordiv)__")
 # Their second result, the sequence lengths, is on the CPU wherever the data is.
 _HOST_LENGTHS = ("_pack_padded_sequence", "_pad_packed_sequence")
@@ -31,10 +32,10 @@ class GraphBuilder:
 
     def place(self, tensor: torch.Tensor) -> None:
         """Count a tensor that no recorded call made as being on the backend."""
-        self._device.setdefault(tensor, None)
+        self._device.setdefault(batching.unwrap(tensor)[0], None)
 
     def is_placed(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._device
+        return batching.unwrap(tensor)[0] in self._device
 
     def was_reshaped(self, tensor: torch.Tensor) -> bool:
         return self._device.get(tensor) in self._reshaped
@@ -91,14 +92,15 @@ class GraphBuilder:
         )
         outputs: list[int | None] = []
 
-        def register(tensor: torch.Tensor) -> torch.Tensor:
+        def register(returned: torch.Tensor) -> torch.Tensor:
+            tensor, axes = batching.unwrap(returned)
             is_lengths = len(outputs) == 1 and operations.base_name(name) in _HOST_LENGTHS
             if in_place and id(tensor) in slots_by_id:
                 outputs.append(self._device.get(tensor))
-                return tensor
+                return returned
             tensor, slot = self._register(tensor, step, inputs, to_host or is_lengths)
             outputs.append(slot)
-            return tensor
+            return batching.wrap(tensor, axes)
 
         result = _map_tensors(register, result)
         step.call = replace(step.call, outputs=tuple(outputs))
@@ -115,7 +117,8 @@ class GraphBuilder:
         reason: str,
     ) -> Any:
         """Run a call that cannot be repeated. What it touches re-enters as constants."""
-        given = [t for t in tensors_in((args, kwargs)) if self.is_placed(t) and is_plain(t)]
+        beneath = (batching.unwrap(tensor)[0] for tensor in tensors_in((args, kwargs)))
+        given = [tensor for tensor in beneath if self.is_placed(tensor) and is_plain(tensor)]
         call = Call(name, [{"tensor": self._slot(tensor)} for tensor in given])
         versions = [None if tensor.is_inference() else tensor._version for tensor in given]
         result = self._run(function, args, kwargs, None)
@@ -137,7 +140,7 @@ class GraphBuilder:
         def for_cpu(value: Any) -> Any:
             if isinstance(value, torch.Generator):
                 return torch.Generator().manual_seed(seed)
-            return CPU if isinstance(value, torch.device) and value == BACKEND else value
+            return CPU if isinstance(value, torch.device) and value in (BACKEND, BATCHED) else value
 
         # A seed for each step lets a replay draw the same numbers.
         seed = len(self.graph.steps)
@@ -210,6 +213,7 @@ def _ambient_state() -> dict[str, Any]:
     return {
         "grad": "inference" if torch.is_inference_mode_enabled() else grad,
         "autocast": autocast if torch.is_autocast_enabled("cpu") else None,
+        "vmap": batching.current_levels(),
     }
 
 

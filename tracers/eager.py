@@ -8,16 +8,17 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._functorch.autograd_function import custom_function_call
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opcov.calls import operations
-from opcov.calls.arguments import BACKEND, tensors_in
+from opcov.calls import batching, operations
+from opcov.calls.arguments import BACKEND, BATCHED, tensors_in
 from opcov.calls.graph import Graph, Step
 from opcov.records import Site
-from opcov.tracers.builder import GraphBuilder, reachable_tensors
+from opcov.tracers.builder import OTHER_TRANSFORM, GraphBuilder, reachable_tensors
+from opcov.tracers.hidden import HiddenCalls
 from opcov.tracers.sites import source_line
 
 _SHAPE_READS = frozenset(
@@ -40,7 +41,7 @@ def record_eager(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[st
     recorder = _Recorder(module)
     for tensor in (*module.parameters(), *module.buffers(), *reachable_tensors((args, kwargs))):
         recorder.builder.place(tensor)
-    with torch.no_grad(), recorder.tracking_modules(), _HiddenCalls(recorder), recorder:
+    with torch.no_grad(), recorder.tracking_modules(), recorder.hidden_calls, recorder:
         result = module(*args, **kwargs)
     return recorder.builder.finish(result, args, kwargs, module)
 
@@ -49,6 +50,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         self.builder = GraphBuilder()
+        self.hidden_calls = HiddenCalls(self._handle_hidden)
         self._paths = {id(child): path for path, child in module.named_modules()}
         self._stack = [""]
         self._host: Any = WeakIdKeyDictionary()
@@ -69,7 +71,10 @@ class _Recorder(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _HiddenCalls.paused():
+        if func is custom_function_call and batching.current_levels():
+            # Function modes are off inside it, here as on a backend, so its aten calls count.
+            return func(*args, **(kwargs or {}))
+        with self.hidden_calls.paused():
             return self.handle(func, tuple(args), dict(kwargs or {}))
 
     def handle(
@@ -77,13 +82,13 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         name = operations.name_of(func)
         tensors = tensors_in((args, kwargs))
-        if any(torch._C._functorch.is_functorch_wrapped_tensor(tensor) for tensor in tensors):
-            self.builder.gap("calls under vmap or another torch.func transform")
+        if batching.current_levels() is None:
+            self.builder.gap(OTHER_TRANSFORM)
             return func(*args, **kwargs)
         on_device = [self.is_on_device(tensor) for tensor in tensors]
         if name == "torch.Tensor.device.__get__" and on_device[0]:
             # The model passes this on as `device=`, which tells its factories from the host's.
-            return BACKEND
+            return BATCHED if batching.unwrap(args[0])[1] else BACKEND
         if self._is_metadata(name, args, kwargs):
             return func(*args, **kwargs)
         args, kwargs = _with_backend_devices(func, args, kwargs)
@@ -98,10 +103,21 @@ class _Recorder(TorchFunctionMode):
             return _NamedResult(result, self.builder.graph.steps[-1])
         return result
 
+    def _handle_hidden(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if tensors_in((args, kwargs)):
+            return self.handle(op, args, kwargs)
+        result = op(*args, **kwargs)
+        for tensor in tensors_in(result):
+            self.builder.place(tensor)
+            self.builder.gap(f"a tensor of unknown origin at {source_line(_frames())}")
+        return result
+
     def is_on_device(self, tensor: torch.Tensor) -> bool:
+        tensor = batching.unwrap(tensor)[0]
         if not self.builder.is_placed(tensor) and tensor not in self._host:
             self.builder.place_if_alias(tensor)
-            if "vmap" in "".join(self.builder.graph.gaps):
+            if OTHER_TRANSFORM in self.builder.graph.gaps:
+                # It may have come out of the transform.
                 self.builder.place(tensor)
             self._host[tensor] = None
         return self.builder.is_placed(tensor)
@@ -124,7 +140,7 @@ class _Recorder(TorchFunctionMode):
         given = [*args, *kwargs.values()]
         devices = [value for value in given if isinstance(value, torch.device)]
         if devices:
-            return devices[0] == BACKEND
+            return devices[0] in (BACKEND, BATCHED)
         if base in ("to", "type_as") and len(given) > 1 and isinstance(given[1], torch.Tensor):
             return self.is_on_device(given[1])
         if name == operations.GET_ITEM:
@@ -149,43 +165,6 @@ def _with_backend_devices(
     if by_default and kwargs.get("device") is None:
         kwargs["device"] = BACKEND
     return args, kwargs
-
-
-class _HiddenCalls(TorchDispatchMode):
-    """Records aten calls made below Python, by TorchScript or an extension."""
-
-    _paused = False
-
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    @classmethod
-    @contextlib.contextmanager
-    def paused(cls) -> Iterator[None]:
-        before, cls._paused = cls._paused, True
-        try:
-            yield
-        finally:
-            cls._paused = before
-
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._paused:
-            return func(*args, **(kwargs or {}))
-        with self.paused(), torch._C.DisableTorchFunction():
-            if tensors_in((args, kwargs)):
-                return self._recorder.handle(func, tuple(args), dict(kwargs or {}))
-            result = func(*args, **(kwargs or {}))
-            for tensor in tensors_in(result):
-                self._recorder.builder.place(tensor)
-                self._recorder.builder.gap(
-                    f"a tensor of unknown origin at {source_line(_frames())}"
-                )
-            return result
 
 
 class _NamedResult(tuple[Any, ...]):

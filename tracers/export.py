@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from opcov.calls import batching
 from opcov.calls.arguments import BACKEND, tensors_in
 from opcov.calls.graph import Graph
 from opcov.calls.oplog import bind
 from opcov.errors import one_line
 from opcov.records import Site
-from opcov.tracers.builder import GraphBuilder
+from opcov.tracers.builder import OTHER_TRANSFORM, GraphBuilder
+from opcov.tracers.hidden import HiddenCalls
 from opcov.tracers.sites import source_line
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -58,6 +60,9 @@ class _Interpreter(torch.fx.Interpreter):
             return target(*args, **kwargs)
         if target.__name__.startswith("_assert"):
             return None
+        if batching.current_levels() is None:
+            self._builder.gap(OTHER_TRANSFORM)
+            return target(*args, **kwargs)
         args, kwargs = _for_backend(target, args, kwargs)
         return self._builder.record(str(target), target, args, kwargs, self._site)
 
@@ -69,6 +74,10 @@ class _Interpreter(torch.fx.Interpreter):
             case "wrap_with_autocast":
                 with torch.autocast(*args[:4]):
                     return self._call_graph(*args[4:])
+            case "flat_apply":
+                # An opaque Python call, such as the indexing that transformers does under vmap.
+                with HiddenCalls(self.call_function):
+                    return target(*args, **kwargs)
             case "cond":
                 predicate, if_true, if_false, operands = args
                 taken, other = (if_true, if_false) if predicate else (if_false, if_true)

@@ -81,8 +81,9 @@ def _config(transformers: Any, name: str, pretrained: bool) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
+        hint = suggestion(name, transformers.CONFIG_MAPPING.keys())
         raise OpcovError(
-            f"No transformers config for {name!r}.{suggestion(name, transformers.CONFIG_MAPPING.keys())} "
+            f"No transformers config for {name!r}.{hint} "
             f"Give a hub ID, a folder or a model type. ({one_line(error, 160)})"
         ) from None
 

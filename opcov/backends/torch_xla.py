@@ -39,13 +39,16 @@ class TorchXla(Adapter):
 
     def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         # One program for all of them. It also stores their values, so that reading a tensor
-        # twice does not compute its whole history twice.
-        torch_xla._XLAC._xla_sync_multi(list(tensors), [], wait=True, sync_xla_data=True)
+        # twice does not compute its whole history twice. `sync_xla_data` would let XLA reuse
+        # buffers that other live tensors still need.
+        torch_xla._XLAC._xla_sync_multi(list(tensors), [], wait=True, sync_xla_data=False)
         return [tensor.cpu().detach() for tensor in tensors]
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[Evidence]:
         evidence = Evidence()
+        # Until a step ends, each random op lengthens the program that derives the next seed.
+        torch_xla._XLAC._xla_set_rng_seed(torch_xla._XLAC._xla_get_rng_seed(""), "")
         metrics.clear_counters()
         try:
             yield evidence

@@ -5,7 +5,6 @@ import functools
 import importlib
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,9 @@ class Torchax(Adapter):
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
+        # The lowering of nms is registered only if torchvision came first, as it does in a model.
+        with contextlib.suppress(ImportError, RuntimeError):
+            importlib.import_module("torchvision")
         self.package = importlib.import_module(self.import_name)
         self.libraries = [torch, jax, importlib.import_module("jaxlib")]
         for table in ("jaten", "jtorch"):
@@ -199,8 +201,5 @@ def _to_torch(array: Any) -> torch.Tensor:
 def _short_path(filename: str) -> str:
     """A file's path from the folder that its package was imported from."""
     path = Path(filename)
-    for parent in path.parents:
-        if parent.name in sys.modules and not (parent.parent / "__init__.py").exists():
-            if (parent / "__init__.py").exists():
-                return str(path.relative_to(parent.parent))
-    return path.name
+    packages = [parent for parent in path.parents if (parent / "__init__.py").exists()]
+    return str(path.relative_to(packages[-1].parent)) if packages else path.name

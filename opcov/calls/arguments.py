@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from opcov.calls import batching
+
 CPU = torch.device("cpu")
 # Stands for the backend's device while a model is traced on the CPU.
 BACKEND = torch.device("cpu", 0)
+# Stands for what a backend's tensor calls its device under vmap. On torchax that is `meta`.
+BATCHED = torch.device("cpu", 1)
+_DEVICES = {BACKEND: "backend", BATCHED: "batched"}
+# The real devices behind those two names. Any that is absent is the CPU.
+Devices = Mapping[str, torch.device]
 
 _CONSTANTS: dict[str, type] = {
     "dtype": torch.dtype,
@@ -21,6 +28,7 @@ _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
     "size": torch.Size,
     "slice": lambda parts: slice(*parts),
+    "batched": lambda parts: batching.wrap(*parts),
     "complex": lambda parts: complex(*parts),
 }
 
@@ -47,7 +55,9 @@ def encode(value: Any, slot_of: Callable[[torch.Tensor], int]) -> Any:
 
     match value:
         case torch.Tensor():
-            return {"tensor": slot_of(value)}
+            tensor, axes = batching.unwrap(value)
+            plain = {"tensor": slot_of(tensor)}
+            return {"batched": [plain, [list(pair) for pair in axes]]} if axes else plain
         case np.ndarray() if value.dtype.kind in "biufc":
             return {"numpy": slot_of(torch.from_numpy(value.copy()))}
         case np.generic():
@@ -73,7 +83,7 @@ def encode(value: Any, slot_of: Callable[[torch.Tensor], int]) -> Any:
         case slice():
             return {"slice": each((value.start, value.stop, value.step))}
         case torch.device():
-            return {"device": "backend" if value == BACKEND else "cpu"}
+            return {"device": _DEVICES.get(value, "cpu")}
         case torch.Generator():
             return {"generator": None}
         case type() if value in _PYTHON_TYPES.values():
@@ -88,14 +98,14 @@ def encode(value: Any, slot_of: Callable[[torch.Tensor], int]) -> Any:
     raise Unsupported(f"an argument of type {type(value).__name__} cannot be recorded")
 
 
-def decode(encoded: Any, slots: Mapping[int, Any], device: torch.device, seed: int) -> Any:
+def decode(encoded: Any, slots: Mapping[int, Any], devices: Devices, seed: int) -> Any:
     if isinstance(encoded, list):
-        return [decode(item, slots, device, seed) for item in encoded]
+        return [decode(item, slots, devices, seed) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
     ((tag, content),) = encoded.items()
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](decode(content, slots, device, seed))
+        return _SEQUENCES[tag](decode(content, slots, devices, seed))
     if tag in _CONSTANTS:
         return constant(tag, content)
     match tag:
@@ -107,7 +117,7 @@ def decode(encoded: Any, slots: Mapping[int, Any], device: torch.device, seed: i
         case "float":
             return float(content)
         case "device":
-            return device if content == "backend" else CPU
+            return devices.get(content, CPU)
         case "generator":
             return torch.Generator().manual_seed(seed)
         case "type":

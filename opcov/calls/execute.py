@@ -6,24 +6,30 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from opcov.calls.arguments import CPU, constant, decode, rewrite, tensors_in
+from opcov.calls import batching
+from opcov.calls.arguments import Devices, constant, decode, rewrite, tensors_in
 from opcov.calls.operations import resolve
 from opcov.records import Call
 
 
-def invoke(call: Call, slots: Mapping[int, Any], device: torch.device, seed: int = 0) -> Any:
+def invoke(call: Call, slots: Mapping[int, Any], devices: Devices, seed: int = 0) -> Any:
     """Make the call under whatever modes are on."""
-    args = decode(call.args, slots, device, seed)
-    kwargs = {key: decode(value, slots, device, seed) for key, value in call.kwargs.items()}
-    return resolve(call.op)(*args, **kwargs)
+    with batching.under(call.vmap):
+        args = decode(call.args, slots, devices, seed)
+        kwargs = {key: decode(value, slots, devices, seed) for key, value in call.kwargs.items()}
+        result = resolve(call.op)(*args, **kwargs)
+    if call.vmap:
+        return tree_map_only(torch.Tensor, lambda tensor: batching.unwrap(tensor)[0], result)
+    return result
 
 
 def run_on_cpu(call: Call, slots: MutableMapping[int, Any], seed: int = 0) -> Any:
     """Make the call repeatably on the CPU, and put its outputs in their slots."""
     torch.default_generator.manual_seed(seed)
     with torch.no_grad(), _autocast(call):
-        result = invoke(call, slots, CPU, seed)
+        result = invoke(call, slots, {}, seed)
     store(call, tensors_in(result), slots)
     return result
 

@@ -82,7 +82,7 @@ def _names_by_function() -> dict[Any, str]:
     names: dict[Any, str] = {}
     for namespace, owner in _NAMESPACES.items():
         for base in sorted(_NAMES):
-            found = inspect.getattr_static(owner, base, None)
+            found = getattr(owner, base, None)
             own_name = getattr(found, "__name__", None) == base
             if inspect.isgetsetdescriptor(found):
                 names[found.__get__] = f"{namespace}.{base}"

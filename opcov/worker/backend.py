@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from opcov.backends.base import Adapter, Evidence
-from opcov.calls.arguments import tensors_in
+from opcov.calls import batching
+from opcov.calls.arguments import Devices, tensors_in
 from opcov.calls.execute import invoke, store
 from opcov.calls.operations import resolve
 from opcov.records import Call, Lowering, Stage
@@ -64,28 +65,23 @@ class Backend:
     def call(self, call: Call, slots: Slots, seed: int = 0) -> Any:
         """Make the call as a model would, and put its outputs in their slots."""
         inference = call.grad == "inference"
+        devices = self._devices(call)
         mode = torch.inference_mode() if inference else torch.set_grad_enabled(call.grad == "on")
         with mode, self.adapter.running():
             try:
-                returned = invoke(call, slots, self.adapter.device, seed)
+                returned = invoke(call, slots, devices, seed)
             except Exception as error:
-                returned = self._call_as_exported(call, slots, seed, error)
+                returned = _call_as_exported(call, slots, devices, seed, error)
         store(call, tensors_in(returned), slots)
         return returned
 
-    def _call_as_exported(self, call: Call, slots: Slots, seed: int, error: Exception) -> Any:
-        """A lowering that never meets an op's trailing defaults need not accept them."""
-        schema = getattr(resolve(call.op), "_schema", None)
-        args = list(call.args)
-        while schema and 0 < len(args) <= len(schema.arguments):
-            parameter = schema.arguments[len(args) - 1]
-            if not parameter.has_default_value() or parameter.default_value != args[-1]:
-                break
-            args.pop()
-        if len(args) < len(call.args):
-            with contextlib.suppress(Exception):
-                return invoke(replace(call, args=args), slots, self.adapter.device, seed)
-        raise error
+    def _devices(self, call: Call) -> Devices:
+        devices = {"backend": self.adapter.device, "batched": self.adapter.device}
+        if call.vmap:
+            sample = self.adapter.upload(torch.zeros(1))
+            with batching.under([(1, "error")]):
+                devices["batched"] = batching.wrap(sample, [(0, 1)]).device
+        return devices
 
     def attempt(self, trial: Trial, label: str, seed: int = 0) -> Attempt:
         with self.answering(trial.call, label):
@@ -121,3 +117,20 @@ class Backend:
 
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.adapter.to_host(tensor)
+
+
+def _call_as_exported(
+    call: Call, slots: Slots, devices: Devices, seed: int, error: Exception
+) -> Any:
+    """A lowering that never meets an op's trailing defaults need not accept them."""
+    schema = getattr(resolve(call.op), "_schema", None)
+    args = list(call.args)
+    while schema and 0 < len(args) <= len(schema.arguments):
+        parameter = schema.arguments[len(args) - 1]
+        if not parameter.has_default_value() or parameter.default_value != args[-1]:
+            break
+        args.pop()
+    if len(args) < len(call.args):
+        with contextlib.suppress(Exception):
+            return invoke(replace(call, args=args), slots, devices, seed)
+    raise error

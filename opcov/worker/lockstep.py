@@ -105,10 +105,9 @@ class LockStep:
         inputs = {slot: self._mirror[slot] for slot in call.inputs}
         host, tracked = frozenset(graph.host & inputs.keys()), graph.requires_grad & inputs.keys()
         reference = reference_for(Trial(call, inputs, (), host, frozenset(tracked)), seed=index)
-        if reference.rule.comparison in ("distribution", "structure") or reference.rule.form:
+        if reference.has_free_choice:
             # The model's later shapes and branches were recorded with the CPU's choice.
-            if reference.rule.comparison != "exact" or len(reference.expected) > 1:
-                return False
+            return False
         with backend.answering(call, reference.label):
             attempt = backend.attempt_in(call, self._device, index)
         if not judged and attempt.result is not None:

@@ -94,6 +94,13 @@ class Reference:
         return {value.dtype for value in everything if isinstance(value, torch.Tensor)}
 
     @property
+    def has_free_choice(self) -> bool:
+        """Whether the model reads something of which there is more than one right version."""
+        if self.rule.form is not None:
+            return list(self.expected) != ["values"]
+        return self.rule.comparison in ("distribution", "structure")
+
+    @property
     def is_discrete(self) -> bool:
         """Whether a rounding error in the inputs can change the result by a lot."""
         if not any(map(is_inexact, self.trial.tensors.values())):

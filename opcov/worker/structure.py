@@ -37,13 +37,14 @@ def differences(reference: Reference, result: Result, narrows: bool) -> Iterator
     for position, (wanted, found) in enumerate(zip(expected.outputs, result.outputs, strict=False)):
         name, matters = output_name(position, count), reference.is_read(position)
         device = result.misplaced.get(position)
-        if device and (device != "cpu" or reference.output_slots.get(position) is not None):
-            # A CPU scalar mixes with device tensors, so the model carries on.
-            if device != "cpu" or found.dim() > 0:
-                text = f"{name} is on the {device} device, not on the backend"
-                yield Difference(text, matters, is_placement=True)
-                continue
-        if wanted is not None and (problem := _form_problem(wanted, found, narrows)):
+        # A CPU scalar mixes with the backend's tensors, so the model carries on.
+        harmless = device == "cpu" and (
+            reference.output_slots.get(position) is None or not found.dim()
+        )
+        if device and not harmless:
+            text = f"{name} is on the {device} device, not on the backend"
+            yield Difference(text, matters, is_placement=True)
+        elif wanted is not None and (problem := _form_problem(wanted, found, narrows)):
             yield Difference(f"{name}: {problem}", matters)
     for number, slot in enumerate(call.inputs):
         wanted, found = expected.arguments[slot], result.arguments[slot]
