@@ -7,6 +7,7 @@ from typing import Any
 
 from opcov import __version__
 from opcov.checking import Checked
+from opcov.names import without_overload
 from opcov.ranking import rank
 from opcov.records import FAILURES, Cause, Recording, Site, Trace, WholeModel
 
@@ -67,6 +68,7 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> Row:
         fallbacks.update(dict.fromkeys(verdict.fallbacks, use.count))
     blockers = _blockers(failures)
     gaps = list(dict.fromkeys((*recording.gaps, *unchecked)))
+    reason: str | None
     if recording.error:
         status, reason = "untraced", recording.error
         whole = WholeModel("not_run", "there is no trace")
@@ -100,9 +102,8 @@ def _blockers(failures: Sequence[_Failure]) -> list[Row]:
         cause = min((f.cause for f in group), key=lambda cause: FAILURES.index(cause.verdict))
         calls: dict[str, Row] = {}
         for failure in group:
-            call = calls.setdefault(
-                failure.op, {"op": failure.op, "count": 0, "cases": [], "sites": []}
-            )
+            op = without_overload(failure.op)
+            call = calls.setdefault(op, {"op": op, "count": 0, "cases": [], "sites": []})
             call["count"] += failure.count
             call["cases"] += [failure.case] if failure.case else []
             call["sites"] += [

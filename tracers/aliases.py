@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from opcov.calls import operations
 from opcov.calls.graph import Graph, Step, lineage
+from opcov.names import base_name
 
 # Bounds that keep loops over one buffer linear. The whole-model check sees every pair.
 _RECENT_WRITES = 8
@@ -35,7 +36,7 @@ def shared_writes(graph: Graph) -> dict[int, list[tuple[int, int]]]:
         if (restored := _assigned_back(step, graph, parents)) is not None:
             base = lineage(restored, parents)[-1]
             writes[base] = [write for write in writes[base] if write[1] != restored]
-        overwrites = operations.base_name(step.call.op) in operations.OVERWRITES
+        overwrites = base_name(step.call.op) in operations.OVERWRITES
         if not step.views:
             for slot in inputs[1:] if overwrites else inputs:
                 read(slot)

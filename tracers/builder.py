@@ -14,6 +14,7 @@ from opcov.calls import batching, operations
 from opcov.calls.arguments import BACKEND, BATCHED, CPU, Unsupported, encode, short_name, tensors_in
 from opcov.calls.graph import Graph, Step
 from opcov.calls.oplog import OpLog, storage_of
+from opcov.names import base_name
 from opcov.records import Call, Site
 
 OTHER_TRANSFORM = "calls under a torch.func transform other than vmap"
@@ -88,13 +89,13 @@ class GraphBuilder:
         result = self._run(function, args, kwargs, log)
         self._note_writes(step, inputs, log)
         in_place = bool(
-            _IN_PLACE.fullmatch(operations.base_name(name)) or kwargs.get("inplace") or step.writes
+            _IN_PLACE.fullmatch(base_name(name)) or kwargs.get("inplace") or step.writes
         )
         outputs: list[int | None] = []
 
         def register(returned: torch.Tensor) -> torch.Tensor:
             tensor, axes = batching.unwrap(returned)
-            is_lengths = len(outputs) == 1 and operations.base_name(name) in _HOST_LENGTHS
+            is_lengths = len(outputs) == 1 and base_name(name) in _HOST_LENGTHS
             if in_place and id(tensor) in slots_by_id:
                 outputs.append(self._device.get(tensor))
                 return returned

@@ -1,6 +1,5 @@
 """Cutting one step out of a Graph as a Case that stands alone."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -12,12 +11,6 @@ from opcov.calls.execute import run_on_cpu, with_arguments
 from opcov.calls.graph import Graph, lineage
 from opcov.records import Call, Case, TensorSpec
 
-# Ops whose inputs have a structure that a sketch would lose, though the CPU may not complain:
-# symmetric, triangular or well-conditioned matrices, sorted sequences, boxes, repeated values.
-_STRUCTURED = re.compile(
-    r"linalg(?!.*norm)|cholesky|solve|inverse|svd|det$|\.lu|\.qr|ormqr|matrix_(exp|power)"
-    r"|searchsorted|bucketize|unique|isin|torchvision\."
-)
 # Element counts up to which tensors are kept exactly, when a sketch will not do.
 _MEDIUM = 1 << 14
 _LARGE = 1 << 18
@@ -66,7 +59,7 @@ class CaseMaker:
         assert viewed is not None
         flat = viewed if alias else _Outline(index, [], step.call.inputs)
         least = recipes.SMALL
-        if _STRUCTURED.search(step.call.op):
+        if recipes.STRUCTURED.search(step.call.op):
             least = _LARGE if step.call.op.startswith(("torch.", "aten.")) else _MEDIUM
         attempts = [(viewed, least), (viewed, _MEDIUM), (flat, least), (flat, _LARGE)]
         real: tuple[bool, ...] | None = None

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opcov.calls import batching, operations
 from opcov.calls.arguments import BACKEND, BATCHED, tensors_in
 from opcov.calls.graph import Graph, Step
+from opcov.names import base_name
 from opcov.records import Site
 from opcov.tracers.builder import OTHER_TRANSFORM, GraphBuilder, reachable_tensors
 from opcov.tracers.hidden import HiddenCalls
@@ -123,7 +124,7 @@ class _Recorder(TorchFunctionMode):
         return self.builder.is_placed(tensor)
 
     def _is_metadata(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        base = operations.base_name(name)
+        base = base_name(name)
         if base in _SHAPE_READS:
             # Only an in-place change of shape can leave a backend's answer stale.
             return not (args and self.builder.was_reshaped(args[0]))
@@ -136,7 +137,7 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool | None:
         """Whether the results go to the backend or to the host, where the call decides it."""
-        base = operations.base_name(name)
+        base = base_name(name)
         given = [*args, *kwargs.values()]
         devices = [value for value in given if isinstance(value, torch.device)]
         if devices:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from opcov.backends import DEVICE_PREFIX
 from opcov.calls.arguments import tensors_in
-from opcov.calls.operations import without_overload
+from opcov.names import without_overload
 from opcov.records import Lowering, Settings
 
 _NO_KERNEL = re.compile(r"(?:Could not run|The operator) '(\w+::[\w.]+)'")
@@ -110,9 +110,9 @@ class Adapter:
             self.precision = before
 
     def missing_op(self, error: BaseException) -> str | None:
-        """The op that has no implementation, if that is what the error says."""
+        """The op or overload that has no implementation, if that is what the error says."""
         found = _NO_KERNEL.search(str(error)) if isinstance(error, NotImplementedError) else None
-        return without_overload(found[1]) if found else None
+        return found[1].replace("::", ".") if found else None
 
     def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
         """What answers for the call `op` as a whole, when no inner call is at fault."""

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 import torch_xla
@@ -11,7 +10,7 @@ import torch_xla.backends
 from torch_xla.debug import metrics
 
 from opcov.backends.base import Adapter, Evidence
-from opcov.calls.operations import base_name, without_overload
+from opcov.names import base_name, without_overload
 from opcov.records import Lowering, Settings
 
 # Counted for every in-place call and every scalar read.
@@ -73,6 +72,6 @@ class TorchXla(Adapter):
         # Functionalization sends an in-place op to the lowering of its out-of-place twin.
         name = base_name(label)
         name = name if name.endswith("__") else name.removesuffix("_")
-        counters: list[Any] = [lowering.source for lowering in evidence.lowerings]
-        own = [lowering.source for lowering in evidence.lowerings if lowering.op == f"aten.{name}"]
+        counters = [lowering.id for lowering in evidence.lowerings]
+        own = [lowering.id for lowering in evidence.lowerings if lowering.op == f"aten.{name}"]
         return Lowering(f"xla::{name}", label, ", ".join(own or counters) or None)

@@ -18,6 +18,7 @@ from opcov.backends.base import Adapter, Evidence, InnerCall
 from opcov.calls import operations
 from opcov.calls.arguments import constant
 from opcov.calls.labels import label
+from opcov.names import base_name
 from opcov.records import Kind, Lowering, Settings
 
 _NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
@@ -73,7 +74,7 @@ class Torchax(Adapter):
             return copy.to("jax")
 
     def owns(self, tensor: torch.Tensor) -> bool:
-        return hasattr(tensor, "jax")
+        return hasattr(tensor, "_env")
 
     def download(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
         # Slices are lazy views, which `jax()` evaluates.
@@ -107,10 +108,10 @@ class Torchax(Adapter):
         found = _NO_LOWERING.search(str(error))
         if found is None:
             return super().missing_op(error)
-        return operations.without_overload(found[1] if "::" in found[1] else f"aten::{found[1]}")
+        return found[1].replace("::", ".") if "::" in found[1] else f"aten.{found[1]}"
 
     def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
-        base = operations.base_name(op.removesuffix(".__set__"))
+        base = base_name(op.removesuffix(".__set__"))
         method = vars(self._tensor_class).get(base) if op.startswith("torch.Tensor.") else None
         if method is not None:
             return self._locate(label, getattr(method, "fget", method), "override")

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from opcov.calls import batching
 from opcov.calls.arguments import Devices, constant, decode, rewrite, tensors_in
 from opcov.calls.operations import resolve
+from opcov.calls.oplog import OpLog
 from opcov.records import Call
 
 
@@ -25,10 +26,12 @@ def invoke(call: Call, slots: Mapping[int, Any], devices: Devices, seed: int = 0
     return result
 
 
-def run_on_cpu(call: Call, slots: MutableMapping[int, Any], seed: int = 0) -> Any:
+def run_on_cpu(
+    call: Call, slots: MutableMapping[int, Any], seed: int = 0, log: OpLog | None = None
+) -> Any:
     """Make the call repeatably on the CPU, and put its outputs in their slots."""
     torch.default_generator.manual_seed(seed)
-    with torch.no_grad(), _autocast(call):
+    with torch.no_grad(), _autocast(call), log or OpLog():
         result = invoke(call, slots, {}, seed)
     store(call, tensors_in(result), slots)
     return result

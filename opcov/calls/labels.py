@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from opcov.calls.operations import base_name, without_overload
 from opcov.calls.oplog import UNINITIALISED, Dispatch
+from opcov.names import base_name, without_overload
 
 _PREFIXED = ("linalg", "fft", "special")
 # A call that dispatches to more distinct ops than this is not any one of them.
 _FEW = 2
+# Ops that wrap data on its way into or out of torch, and say nothing about the call.
+_INCIDENTAL = ("detach", "lift_fresh")
 
 
 @functools.cache
@@ -30,6 +32,8 @@ def label(op: str, dispatches: Sequence[Dispatch] = ()) -> str:
     if name in _aten_names() and name != "data":
         return f"aten.{name}"
     working = [d for d in dispatches if not d.is_view and d.name not in UNINITIALISED]
-    if dispatches and len({dispatch.name for dispatch in working}) <= _FEW:
+    if not working and all(dispatch.name in _INCIDENTAL for dispatch in dispatches):
+        return op
+    if len({dispatch.name for dispatch in working}) <= _FEW:
         return without_overload(str((working or dispatches)[-1].op))
     return op

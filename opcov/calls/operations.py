@@ -105,17 +105,3 @@ def name_of(function: Any) -> str:
 def _unlisted_name(function: Any) -> str:
     module = getattr(function, "__module__", None) or "torch"
     return f"{module}.{getattr(function, '__name__', type(function).__name__)}"
-
-
-def base_name(name: str) -> str:
-    """`add` for `torch.Tensor.add` and for `aten.add.Tensor`."""
-    if name.startswith("torch."):
-        return name.removesuffix(".__get__").rpartition(".")[2]
-    return name.partition(".")[2].partition(".")[0]
-
-
-def without_overload(name: str) -> str:
-    """`aten.add` for `aten.add.Tensor` and for `aten::add.Tensor`."""
-    if name.startswith("torch."):
-        return name
-    return ".".join(name.replace("::", ".").split(".")[:2])

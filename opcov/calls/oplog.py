@@ -59,11 +59,17 @@ class Dispatch:
 
 
 class OpLog(TorchDispatchMode):
-    """Lists the dispatches made under it. It also zeroes `empty` tensors, so that runs repeat."""
+    """Lists the dispatches made under it.
+
+    It also zeroes what PyTorch leaves undefined, so that runs repeat and garbage from one call
+    does not become the input of the next.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.dispatches: list[Dispatch] = []
+        # Where the last cast to integers met NaN, infinity or a value out of range.
+        self.undefined: torch.Tensor | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         dispatch = Dispatch(func, bind(func, args, kwargs or {}))
@@ -71,4 +77,16 @@ class OpLog(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if dispatch.name in UNINITIALISED and result.device.type == "cpu":
             result.zero_()
+        elif dispatch.name == "_to_copy" and _is_cast_to_integers(args[0], result):
+            whole, limits = args[0].double().trunc(), torch.iinfo(result.dtype)
+            fits = (whole >= float(limits.min)) & (whole < float(limits.max + 1))
+            if not fits.all():
+                self.undefined = ~fits
+                result.masked_fill_(self.undefined, 0)
         return result
+
+
+def _is_cast_to_integers(source: torch.Tensor, result: torch.Tensor) -> bool:
+    integers = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    is_plain = result.device.type == "cpu" and result.layout == torch.strided
+    return is_plain and source.is_floating_point() and result.dtype in integers

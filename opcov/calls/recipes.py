@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 import zlib
 from dataclasses import replace
 
@@ -11,6 +12,12 @@ import torch
 from opcov.calls.arguments import Unsupported, constant, short_name
 from opcov.records import TensorSpec
 
+# Ops whose inputs have a structure that a sketch would lose, though the CPU may not complain:
+# symmetric, triangular or well-conditioned matrices, sorted sequences, boxes, repeated values.
+STRUCTURED = re.compile(
+    r"linalg(?!.*norm)|cholesky|solve|inverse|svd|det$|\.lu|\.qr|ormqr|matrix_(exp|power)"
+    r"|searchsorted|bucketize|unique|isin|torchvision\."
+)
 SMALL = 128
 # Limits on compressed size, in bytes.
 _MASK_LIMIT = 32 << 10

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from opcov.calls import recipes
 from opcov.calls.operations import UnknownOperation
 from opcov.errors import one_line
 from opcov.records import FAILURES, Outcome
@@ -165,34 +166,38 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
         return torch.empty_like(tensor).uniform_(0.1, 0.9, generator=generator)
 
     has_floats = any(map(is_inexact, reference.trial.tensors.values()))
-    always_zero = _is_all_zero(reference.expected)
+    # Random values would not be inputs that the model could ever pass.
+    is_structured = bool(recipes.STRUCTURED.search(reference.trial.call.op))
+    is_constant = _is_trivial(reference) and not (is_structured and has_floats)
     limit = _limit(_BLIND, reference)
     # Cancellation explains any disagreement about a sum. Elsewhere nobody knows the right answer.
     disputed = limit < resolution < math.inf and reference.rule.comparison != "sum"
-    for fill in (signed, positive) if has_floats else ():
+    for fill in (signed, positive) if has_floats and not is_structured else ():
         probe = _try(backend, reference.trial.with_floats(fill))
         if probe is None:
-            always_zero = False
+            is_constant = False
         elif probe.failed:
             if not probe.reference.exact or _is_finite(probe.reference.expected):
                 return replace(probe, detail=f"on other input values, {probe.detail}")
         else:
-            always_zero &= _is_all_zero(probe.reference.expected)
+            is_constant &= _is_trivial(probe.reference)
             resolution = min(resolution, probe.judgement.resolution)
             if resolution <= _limit(_BLUNT, reference):
                 break
     if disputed:
         reason = "the CPU's results in this dtype and in float64 disagree too much to judge by"
         return replace(first, outcome="unchecked", detail=reason)
-    if resolution > limit and not always_zero:
+    if resolution > limit and not is_constant:
         reason = "the reference is all zeros or NaN, and no other inputs that were tried did better"
         return replace(first, outcome="unchecked", detail=reason)
     return first
 
 
-def _is_all_zero(values: Values) -> bool:
-    """True also for a constant such as `-inf`: NaN is the only value that is not an answer."""
-    return not any(t.isnan().any() or t.nan_to_num(0, 0, 0).any() for t in values.values())
+def _is_trivial(reference: Reference) -> bool:
+    """Whether the result is all zeros and infinities, or NaN that was put there, not computed."""
+    values = reference.expected.values()
+    computed_nan = reference.rule.comparison != "exact" and any(t.isnan().any() for t in values)
+    return not computed_nan and not any(t.nan_to_num(0, 0, 0).any() for t in values)
 
 
 def _is_finite(values: Values) -> bool:

@@ -12,6 +12,7 @@ from opcov.backends.base import InnerCall
 from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import run_on_cpu
+from opcov.names import without_overload
 from opcov.records import Call, Cause, Lowering
 from opcov.worker.assess import Assessment, Uncheckable, assess
 from opcov.worker.backend import Backend
@@ -55,7 +56,8 @@ def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
 def _own_cause(backend: Backend, failure: Assessment) -> Cause:
     error = failure.attempt.error
     missing = error and backend.adapter.missing_op(error)
-    lowering = Lowering(missing, missing) if missing else own_lowering(backend, failure)
+    op = without_overload(missing or "")
+    lowering = Lowering(op, op) if missing else own_lowering(backend, failure)
     if failure.judgement.kind == "placement":
         lowering = replace(lowering, kind="placement")
     return Cause(lowering, failure.outcome, failure.detail)

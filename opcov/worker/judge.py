@@ -9,8 +9,9 @@ import torch
 from opcov.worker import structure, tolerance
 from opcov.worker.canonical import Invalid
 from opcov.worker.reference import Reference
+from opcov.worker.rules import LEAST_FLOOR
 from opcov.worker.tolerance import as_real
-from opcov.worker.trial import Result, is_inexact
+from opcov.worker.trial import HALVES, Result, is_inexact
 
 
 @dataclass
@@ -34,6 +35,9 @@ def judge(reference: Reference, result: Result, narrows: bool) -> Judgement:
                 difference.text, "placement" if difference.is_placement else "structure"
             )
         notes.append(f"never read by the model: {difference.text}")
+    if reference.undefined is not None:
+        count = int(reference.undefined.sum())
+        notes.append(f"{count} elements not compared: PyTorch leaves their cast undefined")
     judgement = judge_values(reference, result)
     judgement.notes += notes + structure.narrowings(reference, result)
     return judgement
@@ -104,6 +108,7 @@ def _compare(
         size = size.amax(-1, keepdim=True).expand_as(size)
     cpu_error = (cpu - truth).abs() if step is None else torch.zeros_like(cpu)
     floor = reference.rule.floor if has_exact or narrowed else tolerance.BLIND_FLOOR
+    floor = LEAST_FLOOR if dtype in HALVES else floor
     unit = step or tolerance.rounding_step(dtype)
     allowed = tolerance.base_tolerance(reference.rule.comparison, size, cpu_error, floor * unit)
     allowed = allowed + torch.finfo(dtype).tiny * (1 if dtype != torch.float16 else unit)

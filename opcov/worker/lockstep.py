@@ -13,6 +13,7 @@ from opcov.calls import operations
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import run_on_cpu, store
 from opcov.calls.graph import Graph, Step, expiring, lineage
+from opcov.names import base_name
 from opcov.records import FAILURES, Cause, Finding, Lowering, Stage
 from opcov.worker.aliasing import lost_write
 from opcov.worker.assess import Assessment, conclude, reference_for
@@ -81,7 +82,7 @@ class LockStep:
         call = step.call
         stale = [slot for slot in call.inputs if self._is_stale(slot)]
         # Taking a view of stale values, or overwriting them, does no harm yet.
-        overwrites = operations.base_name(call.op) in operations.OVERWRITES
+        overwrites = base_name(call.op) in operations.OVERWRITES
         unread = stale if step.views else [s for s in stale if overwrites and s == call.inputs[0]]
         for slot in stale:
             if slot not in unread:

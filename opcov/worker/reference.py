@@ -21,8 +21,9 @@ class Reference:
     def __init__(self, trial: Trial, seed: int = 0) -> None:
         self.trial = trial
         call, slots = trial.call, trial.on_cpu()
-        with OpLog() as log:
-            self.result = _run(trial, slots, seed)
+        log = OpLog()
+        self.result = _run(trial, slots, seed, log)
+        self.undefined = log.undefined if len(log.dispatches) == 1 else None
         untouched = torch.Generator().manual_seed(seed).get_state()
         drew = not torch.equal(torch.default_generator.get_state(), untouched)
         drew |= any(d.arguments.get("generator") is not None for d in log.dispatches)
@@ -55,6 +56,8 @@ class Reference:
                 found = {"values": found["values"]}
         elif self.rule.form and count == 2:
             found = dict(list(found.items())[:1])
+        if self.undefined is not None:
+            found = {name: value.masked_fill(self.undefined, 0) for name, value in found.items()}
         for slot in self.written:
             found[f"argument {call.inputs.index(slot)} afterwards"] = result.arguments[slot]
         return found
@@ -98,7 +101,7 @@ class Reference:
         """Whether the model reads something of which there is more than one right version."""
         if self.rule.form is not None:
             return list(self.expected) != ["values"]
-        return self.rule.comparison in ("distribution", "structure")
+        return self.undefined is not None or self.rule.comparison in ("distribution", "structure")
 
     @property
     def is_discrete(self) -> bool:
@@ -109,11 +112,12 @@ class Reference:
         return rounds or any(map(rules.is_jump, self.dispatches))
 
 
-def _run(trial: Trial, slots: dict[int, torch.Tensor], seed: int) -> Result:
-    returned = run_on_cpu(trial.call, slots, seed)
+def _run(
+    trial: Trial, slots: dict[int, torch.Tensor], seed: int, log: OpLog | None = None
+) -> Result:
+    returned = run_on_cpu(trial.call, slots, seed, log)
     result = Result.of(returned, {slot: slots[slot] for slot in trial.call.inputs})
-    with torch._C._DisableTorchDispatch():
-        result.outputs = [densified(output) for output in result.outputs]
+    result.outputs = [densified(output) for output in result.outputs]
     return result
 
 

@@ -15,6 +15,8 @@ from opcov.worker import canonical
 
 Comparison = Literal["structure", "distribution", "exact", "elementwise", "sum", "normwise"]
 
+LEAST_FLOOR = 4
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -94,8 +96,9 @@ class Rule:
     why: str
     # Turns outputs that may rightly differ into ones that may not.
     form: canonical.Form | None = None
-    # The tolerance's floor, in rounding steps of the result's dtype.
-    floor: int = 4
+    # The tolerance's floor, in rounding steps of the result's dtype. Half floats, which are
+    # accumulated in float32, always get the least.
+    floor: int = LEAST_FLOOR
 
 
 RANDOM = Rule("random", lambda _: False, "distribution", "each backend has its own random stream")
@@ -117,7 +120,7 @@ RULES = (
         canonical.invariants,
         floor=32,
     ),
-    Rule("sum", _is_sum, "sum", "terms may be added in any order, and may cancel"),
+    Rule("sum", _is_sum, "sum", "terms may be added in any order, and may cancel", floor=32),
     Rule("pointwise", _is_pointwise, "elementwise", "one large element must not excuse the rest"),
     Rule("general", lambda _: True, "normwise", "rounding errors scale with the largest output"),
 )
