@@ -196,7 +196,9 @@ def report(alarms: list[set[str]], tallies: list[Tally]) -> None:
     row("False alarms: healthy cases", alarms)
     row("False alarms: right rewrites", [t.caught_by for t in tallies if t.kind == "rewrite"])
     caught = [tally for tally in effective if "opcov" in tally.caught_by]
-    print(f"\nopcov blamed the planted lowering in {sum(t.blamed for t in caught)} of {len(caught)}.")
+    print(
+        f"\nopcov blamed the planted lowering in {sum(t.blamed for t in caught)} of {len(caught)}."
+    )
     for tally in tallies:
         if tally.kind == "rewrite" and "opcov" in tally.caught_by:
             print(f"false alarm: {tally.name}")
@@ -219,7 +221,9 @@ def main() -> None:
     )
     with multiprocessing.get_context("spawn").Pool(Options().worker_count()) as pool:
         healthy, reaching, lowerings = [], defaultdict(list), {}
-        for case, (verdict, alarms, broken) in zip(cases, pool.map(baseline, cases, 32), strict=True):
+        for case, (verdict, alarms, broken) in zip(
+            cases, pool.map(baseline, cases, 32), strict=True
+        ):
             if broken:
                 continue
             healthy.append(alarms)

@@ -32,6 +32,10 @@ def main(backend: str, path: str) -> dict[str, Any]:
         device = torch_xla.device()
     torch.backends.mha.set_fastpath_enabled(False)
     module, args, kwargs = torch.load(path, weights_only=False)
+    if isinstance(module, tuple):
+        architecture, config, state = module
+        module = architecture(config).eval()
+        module.load_state_dict(state)
     with torch.no_grad():
         expected = _tensors(copy.deepcopy(module)(*args, **kwargs))
         try:

@@ -28,6 +28,8 @@ class GraphBuilder:
         self.graph = Graph()
         # Tensors that would be on the backend, with their slots once they have been used.
         self._device: Any = WeakIdKeyDictionary()
+        # For each storage that a recorded call returned, the slots on it by their geometry.
+        self._by_storage: Any = WeakIdKeyDictionary()
         self._reshaped: set[int] = set()
         self._slot_count = 0
 
@@ -43,14 +45,11 @@ class GraphBuilder:
 
     def place_if_alias(self, tensor: torch.Tensor) -> None:
         """Follow a backend tensor through wrapping that no mode sees, such as `Parameter(x)`."""
-        storage = storage_of(tensor)
-        sharers = [known for known in self._device if storage_of(known) == storage]
-        twins = [known for known in sharers if known.is_set_to(tensor)]
-        if twins:
-            self._device[tensor] = self._slot(twins[0])
-        elif sharers:
-            self.place(tensor)
-            self.gap("a view of unknown origin")
+        slots = self._by_storage.get(tensor.untyped_storage()) if is_plain(tensor) else None
+        if slots:
+            self._device[tensor] = slots.get(_geometry(tensor))
+            if self._device[tensor] is None:
+                self.gap("a view of unknown origin")
 
     def gap(self, reason: str) -> None:
         if reason not in self.graph.gaps:
@@ -184,6 +183,7 @@ class GraphBuilder:
         if self.is_placed(tensor):
             tensor = torch.ops.aten.alias(tensor)
         slot = self._device[tensor] = self._new_slot()
+        self._by_storage.setdefault(tensor.untyped_storage(), {})[_geometry(tensor)] = slot
         if parent is not None:
             step.views.append((slot, parent))
         return tensor, slot
@@ -206,6 +206,10 @@ class GraphBuilder:
     def _new_slot(self) -> int:
         self._slot_count += 1
         return self._slot_count - 1
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _ambient_state() -> dict[str, Any]:

@@ -75,6 +75,8 @@ def _statistics(draws: torch.Tensor, pool: torch.Tensor, step: float) -> Values:
     centred = ranks - 0.5
 
     found = {f"the share under the CPU's {rank:.0%} quantile": ranks < rank for rank in _RANKS}
+    found["the mean rank"] = ranks
+    found["the spread of ranks"] = 12 * centred * centred
     found["the share of values that the CPU also draws"] = (up_to > below).T
     found["the correlation with the previous draw"] = 12 * centred * centred.roll(1, 0)
     for axis in range(1, draws.dim()):

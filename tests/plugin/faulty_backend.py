@@ -1,0 +1,34 @@
+"""A plug-in backend: the CPU, with ops that take the process down."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opcov.backends.base import Adapter
+
+
+class Fatal(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        # Of two calls to atan that differ only in this, a trace keeps the first.
+        if name == "neg" or (name == "atan" and args[0][0, 0] < args[0][-1, 0]):
+            os.abort()
+        if name == "cos":
+            if marker := os.environ.get("HANG_MARKER"):
+                Path(marker).touch()
+            time.sleep(600)
+        if name == "tan":
+            hoard = [torch.ones(1 << 25) for _ in range(24)]
+            time.sleep(600 * len(hoard))
+        return func(*args, **(kwargs or {}))
+
+
+class Faulty(Adapter):
+    def __init__(self, name, settings):
+        super().__init__("device:cpu", settings)
+
+    def running(self):
+        return Fatal()

@@ -1,0 +1,79 @@
+import copy
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from helpers import ROOT, check
+from torch import nn
+
+import opcov
+
+
+def test_check_returns_tables_and_leaves_the_module_alone(tmp_path):
+    module, inputs = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4)), torch.randn(6, 4)
+    before, random_state = copy.deepcopy((module.state_dict(), inputs)), torch.get_rng_state()
+    run = opcov.check(module, (inputs,))
+
+    assert module.training
+    torch.testing.assert_close((module.state_dict(), inputs), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not {"jax", "torchax"} & sys.modules.keys()
+    assert list(run.models.status) == ["blocked", "blocked"]
+    assert set(run.ops.op) == {"aten.native_batch_norm"}
+    assert set(run.cases.verdict) == {"ok", "wrong"}
+    assert "Sequential" in repr(run)
+    run.save(tmp_path)
+    assert {p.name for p in tmp_path.iterdir()} == {
+        "run.json",
+        "ops.csv",
+        "models.csv",
+        "cases.csv",
+    }
+
+
+def test_bad_input_raises_opcovs_own_error():
+    with pytest.raises(opcov.OpcovError, match=r"must be a torch\.nn\.Module"):
+        opcov.check(torch.sin, (torch.ones(1),))
+    with pytest.raises(opcov.OpcovError, match="traces on the CPU"):
+        opcov.check(nn.Linear(1, 1, device="meta"), torch.ones(1), backend="device:cpu")
+
+
+def run_example(name):
+    command = [sys.executable, ROOT / "examples" / name]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_example_of_your_own_model(tmp_path):
+    run = check(tmp_path, ROOT / "examples" / "your_own_model.py")
+    assert {row["op"] for row in run["ranking"]} == {"aten.avg_pool2d", "aten.adaptive_max_pool2d"}
+
+
+def test_example_of_the_python_api():
+    assert "aten.convolution is wrong at torchax/ops/jaten.py" in run_example("python_api.py")
+
+
+def test_example_of_two_backends():
+    rows = {
+        line.split()[0]: line.split()[1:] for line in run_example("two_backends.py").splitlines()
+    }
+    assert rows["backend"] == ["torch_xla", "torchax"]
+    assert rows["torch.Tensor.exp_"] == ["ok", "missing"]
+    assert rows["torch.nn.functional.adaptive_avg_pool2d"] == ["fallback", "ok"]
+
+
+def test_the_wheel_holds_one_package_and_runs_alone(tmp_path):
+    build = [sys.executable, "-m", "uv", "build", "--quiet", "--out-dir", tmp_path, ROOT]
+    subprocess.run(build, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    zipfile.ZipFile(wheel).extractall(site)
+    assert {path.name for path in site.iterdir()} == {
+        "opcov",
+        f"opcov-{opcov.__version__}.dist-info",
+    }
+    targets = (ROOT / "examples" / "your_own_model.py", "starter:vit")
+    run = check(tmp_path / "out", *targets, "--backend", "device:cpu", cwd=site)
+    assert {row["status"] for row in run["models"]} == {"ready"}
+    assert (site / "opcov" / "tracers" / "starter" / "vit.json").exists()
