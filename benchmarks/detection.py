@@ -9,164 +9,25 @@ own op tests. The last two get opcov's inputs, and compare mutated arguments too
 import argparse
 import contextlib
 import fnmatch
-import functools
 import math
-import multiprocessing
-import warnings
+import os
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
-import torch
-from faults import REWRITES, Change, faults_for
+from planting import JUDGES, Planting, Tally
 
-from opcov.backends.torchax import Torchax
-from opcov.calls.operations import name_of
+from opcov.files import scratch_folder
 from opcov.options import Options
-from opcov.records import FAILURES, Case, Lowering, Settings, Verdict
+from opcov.pool import Limits, Lost, Pool, Server
+from opcov.records import Case
+from opcov.reports.progress import progress
 from opcov.tracefile import read_trace
 from opcov.tracers.targets import starter_files
-from opcov.worker.backend import Backend
-from opcov.worker.reference import Reference, Values
-from opcov.worker.structure import NARROWED, unequal
-from opcov.worker.trial import Trial
-from opcov.worker.verdicts import check_case
 
 CASES_PER_LOWERING = 10
-JUDGES = ("opcov", "assert_close", "atol 1e-3")
-# An unchanged lowering that raises, or is further than this from float64, is really broken.
-REAL_DEFECT = 1e-2
-
-
-@functools.cache
-def backend() -> Backend:
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    adapter = Torchax("torchax", Settings())
-    adapter.start()
-    return Backend(adapter)
-
-
-@dataclass
-class Observation:
-    reference: Reference
-    verdict: Verdict
-    # None when the backend raised or returned the wrong number of outputs.
-    values: Values | None
-
-    @classmethod
-    def of(cls, case: Case, reference: Reference | None = None) -> "Observation":
-        reference = reference or Reference(Trial.of(case))
-        backend().adapter.seed(0)
-        result = backend().attempt(reference.trial, reference.label).result
-        values = None
-        with contextlib.suppress(Exception):
-            values = reference.values(result) if result else None
-        return cls(reference, check_case(backend(), case), values)
-
-    def alarms(self) -> set[str]:
-        by_torchax = functools.partial(torch.allclose, atol=1e-3, rtol=1e-5, equal_nan=True)
-        passes = {
-            "opcov": self.verdict.outcome not in FAILURES,
-            "assert_close": self._passes(_assert_close),
-            "atol 1e-3": self._passes(lambda got, want: by_torchax(got.to(want.dtype), want)),
-        }
-        return {judge for judge, passed in passes.items() if not passed}
-
-    def is_really_broken(self) -> bool:
-        def is_near(got: torch.Tensor, want: torch.Tensor) -> bool:
-            if got.dtype not in (want.dtype, NARROWED.get(want.dtype)):
-                return False
-            scale = float(want.double().nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0
-            slack = REAL_DEFECT * scale if want.is_floating_point() else 0
-            return torch.allclose(got.double(), want.double(), 0, slack, equal_nan=True)
-
-        return not self._passes(is_near)
-
-    def differs_from(self, other: "Observation") -> bool:
-        if self.values is None or other.values is None:
-            return self.values is not other.values
-        pairs = [(value, self.values.get(name)) for name, value in other.values.items()]
-        return any(
-            b is None or (a.shape, a.dtype) != (b.shape, b.dtype) or unequal(a, b).any()
-            for a, b in pairs
-        )
-
-    def _passes(self, close: Callable[[torch.Tensor, torch.Tensor], bool]) -> bool:
-        """Random and uninitialised results are held to their shapes alone."""
-        has_values = self.reference.rule.comparison not in ("distribution", "structure")
-        return self.values is not None and all(
-            name in self.values
-            and self.values[name].shape == want.shape
-            and (not has_values or close(self.values[name], want))
-            for name, want in self.reference.expected.items()
-        )
-
-
-def _assert_close(got: torch.Tensor, want: torch.Tensor) -> bool:
-    narrowed = NARROWED.get(want.dtype) == got.dtype
-    try:
-        torch.testing.assert_close(got, want.to(got.dtype) if narrowed else want, equal_nan=True)
-    except AssertionError:
-        return False
-    return True
-
-
-def baseline(case: Case) -> tuple[Verdict, set[str], bool]:
-    seen = Observation.of(case)
-    return seen.verdict, seen.alarms(), seen.is_really_broken()
-
-
-@contextlib.contextmanager
-def planted(lowering: Lowering, change: Change) -> Iterator[None]:
-    adapter: Any = backend().adapter
-    originals = list(_registrations(lowering))
-    for key, operator, logged, described in originals:
-        operator.func = adapter._logged(key, change.apply(logged.__wrapped__), described)
-    try:
-        yield
-    finally:
-        for _, operator, logged, _ in originals:
-            operator.func = logged
-
-
-def _registrations(lowering: Lowering) -> Iterator[tuple[Any, Any, Any, Lowering]]:
-    adapter: Any = backend().adapter
-    for key, operator in (*adapter.env._ops.items(), *adapter.env._decomps.items()):
-        described = adapter._describe(name_of(key), operator.func)
-        if described.id == lowering.id:
-            yield key, operator, operator.func, described
-
-
-@dataclass
-class Tally:
-    kind: str
-    name: str
-    changed: bool
-    caught_by: set[str]
-    blamed: bool
-
-
-def plant_in(work: tuple[Lowering, list[Case]]) -> list[Tally]:
-    lowering, cases = work
-    before = [Observation.of(case) for case in cases]
-    changes = list(faults_for(next(_registrations(lowering))[2].__wrapped__))
-    if lowering.op in REWRITES:
-        changes.append(Change("rewrite", "right rewrite", REWRITES[lowering.op]))
-    tallies = []
-    for change in changes:
-        tally = Tally(change.kind, f"{lowering.op}: {change.name}", False, set(), False)
-        with planted(lowering, change):
-            for case, healthy in zip(cases, before, strict=True):
-                seen = Observation.of(case, healthy.reference)
-                tally.changed |= seen.differs_from(healthy)
-                tally.caught_by |= seen.alarms() - healthy.alarms()
-                tally.blamed |= any(c.lowering.id == lowering.id for c in seen.verdict.causes)
-                if len(tally.caught_by) == len(JUDGES):
-                    break
-        tallies.append(tally)
-    return tallies
+_SECONDS = 600
 
 
 def spread(cases: list[Case]) -> list[Case]:
@@ -206,6 +67,47 @@ def report(alarms: list[set[str]], tallies: list[Tally]) -> None:
             print(f"{'misblamed' if 'opcov' in tally.caught_by else 'missed'}: {tally.name}")
 
 
+def survey(pool: Pool, cases: list[Case], ops: str) -> tuple[list[set[str]], list[Planting]]:
+    """Who raises an alarm on each healthy case, and the lowerings that those cases reach."""
+    results = {}
+    with progress("unchanged torchax", len(cases)) as advance:
+        for done in pool.run(cases[start : start + 32] for start in range(0, len(cases), 32)):
+            results[done.job.id] = done.result
+            advance()
+    healthy, reaching, lowerings = [], defaultdict(dict), {}
+    for case in cases:
+        verdict, alarms, is_broken = results[case.id]
+        if is_broken:
+            continue
+        healthy.append(alarms)
+        for lowering in verdict.lowerings:
+            # Methods of torchax's tensor class are not in its tables.
+            if fnmatch.fnmatch(lowering.op, ops) and not lowering.id.startswith("torchax/tensor"):
+                lowerings.setdefault(lowering.id, lowering)
+                reaching[lowering.id][case.id] = case
+    work = [
+        Planting(lowerings[key], spread(list(found.values()))) for key, found in reaching.items()
+    ]
+    return healthy, work
+
+
+def plant_all(pool: Pool, work: list[Planting]) -> list[Tally]:
+    """A fault that kills its worker counts as missed by every judge."""
+    tallies: dict[str, Tally] = {}
+    with progress("lowerings", len(work)) as advance:
+        while work:
+            batches, work = [[job] for job in work], []
+            for done in pool.run(batches):
+                found = {tally.name: tally for tally in done.notes}
+                tallies |= found
+                if isinstance(done.result, Lost):
+                    print(f"the worker {done.result.detail} at {done.notes[-1].name}")
+                    work.append(replace(done.job, start=done.job.start + len(found)))
+                else:
+                    advance()
+    return [tallies[name] for name in sorted(tallies)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--op", default="*", help="plant only in lowerings of these aten ops")
@@ -219,22 +121,16 @@ def main() -> None:
         (case for case in by_id.values() if case.reader is None),
         key=lambda case: sorted(spec.shape for spec in case.tensors),
     )
-    with multiprocessing.get_context("spawn").Pool(Options().worker_count()) as pool:
-        healthy, reaching, lowerings = [], defaultdict(list), {}
-        for case, (verdict, alarms, broken) in zip(
-            cases, pool.map(baseline, cases, 32), strict=True
-        ):
-            if broken:
-                continue
-            healthy.append(alarms)
-            for lowering in verdict.lowerings:
-                is_wanted = fnmatch.fnmatch(lowering.op, arguments.op)
-                # Methods of torchax's tensor class are not in its tables.
-                if is_wanted and not lowering.id.startswith("torchax/tensor.py"):
-                    lowerings.setdefault(lowering.id, lowering)
-                    reaching[lowering.id].append(case)
-        work = [(lowerings[key], spread(found)) for key, found in reaching.items()]
-        tallies = [tally for found in pool.imap(plant_in, work) for tally in found]
+    options = Options()
+    limits = Limits(options.worker_count(), _SECONDS, options.memory_bytes(options.worker_count()))
+    with scratch_folder() as scratch, contextlib.closing(Server(scratch)) as server:
+        search_path = os.pathsep.join(
+            [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+        )
+        server.execute(sys.executable, {"PYTHONPATH": search_path}, "planting:Handler")
+        pool = Pool(server, limits)
+        healthy, work = survey(pool, cases, arguments.op)
+        tallies = plant_all(pool, work)
     print(f"{len(cases)} cases, {len(cases) - len(healthy)} of them failing with no fault planted.")
     print(f"{len(work)} lowerings, each checked on up to {CASES_PER_LOWERING} of its cases.")
     report(healthy, tallies)

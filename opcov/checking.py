@@ -127,29 +127,49 @@ class BackendChecker:
                 owners[graph] = (traced.trace.model, mode)
                 jobs.append(GraphJob(graph, frozenset(bad)))
 
-        fatal: dict[Path, list[Finding]] = defaultdict(list)
+        lost = []
         with progress(f"{self._spec.label} whole models", len(jobs)) as advance:
-            while jobs:
-                batches, jobs = [[job] for job in jobs], []
-                for done in self._pool.run(batches):
-                    job, result = done.job, done.result
-                    if isinstance(result, Lost):
-                        stage = _last_stage(done)
-                        # Only a single call has been timed and sized as a case, so only it can
-                        # be blamed for a hang. Memory also holds opcov's own copies.
-                        hung = result.how == "timeout" and stage.step is not None
-                        if stage.lowering and (result.how == "crash" or hung):
-                            cause = Cause(stage.lowering, _outcome(result), _detail(result))
-                            fatal[job.path].append(Finding(cause, stage.op, stage.site))
-                            if stage.step is not None and len(job.bad_steps) < _RESTARTS:
-                                jobs.append(replace(job, bad_steps=job.bad_steps | {stage.step}))
-                                continue
-                        result = WholeModel("not_run", _detail(result))
-                    if findings := (*fatal[job.path], *result.findings):
-                        result = WholeModel("failed", result.reason, findings)
-                    results[owners[job.path]] = result
+            for done in self._pool.run([job] for job in jobs):
+                if isinstance(done.result, Lost):
+                    lost.append(done.job)
+                else:
+                    results[owners[done.job.path]] = done.result
                     advance()
+            for job in lost:
+                results[owners[job.path]] = self._check_fatal_model(job)
+                advance()
         return results
+
+    def _check_fatal_model(self, job: GraphJob) -> WholeModel:
+        """Start again in a fresh worker, each time with one more fatal call on the CPU."""
+        findings: list[Finding] = []
+        while True:
+            (done,) = self._pool.run([[job]], single_use=True)
+            result = done.result
+            if not isinstance(result, Lost):
+                break
+            stage = _last_stage(done)
+            # The free run compiles far more than one call, and memory holds opcov's copies too.
+            hung = result.how == "timeout" and stage.step is not None
+            if stage.lowering and (hung or result.how == "crash"):
+                cause = Cause(stage.lowering, _outcome(result), _detail(result))
+                findings.append(Finding(cause, stage.op, stage.site))
+                if stage.step is not None and len(job.bad_steps) < _RESTARTS:
+                    job = replace(job, bad_steps=job.bad_steps | {stage.step})
+                    continue
+            result = WholeModel("not_run", _detail(result), _findings_so_far(done))
+            break
+        findings += result.findings
+        return WholeModel("failed", result.reason, tuple(findings)) if findings else result
+
+
+def _findings_so_far(done: Done) -> tuple[Finding, ...]:
+    latest = {note.step: note for note in done.notes if note.verdict}
+    return tuple(
+        Finding(cause, note.op, note.site)
+        for note in latest.values()
+        for cause in note.verdict.causes
+    )
 
 
 def _batches(cases: Iterable[Case]) -> list[list[CaseJob]]:
@@ -165,6 +185,8 @@ def _batches(cases: Iterable[Case]) -> list[list[CaseJob]]:
 def _verdict(done: Done) -> Verdict:
     if not isinstance(done.result, Lost):
         return replace(done.result, seconds=done.seconds)
+    if provisional := next((note.verdict for note in done.notes if note.verdict), None):
+        return replace(provisional, seconds=done.seconds)
     outcome, detail, stage = _outcome(done.result), _detail(done.result), _last_stage(done)
     if stage.lowering is None:
         return Verdict("unchecked", f"outside the backend, {detail}", seconds=done.seconds)

@@ -252,7 +252,10 @@ class Pool:
                 worker.notes.append(content)
                 worker.heard_at = time.monotonic()
         except (EOFError, OSError):
-            ending = _describe_exit(self._server.reap(worker))
+            status = self._server.reap(worker)
+            if status == -signal.SIGKILL:
+                return True, Lost("memory", "was killed, most likely for want of memory")
+            ending = _describe_exit(status)
             return True, Lost("crash", ending + _last_words(worker.log, worker.log_start))
         if worker.memory() > self.limits.memory_bytes:
             limit = self.limits.memory_bytes / 2**30

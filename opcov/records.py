@@ -15,6 +15,8 @@ Outcome = Literal[
 ]
 FAILURES: tuple[Outcome, ...] = ("missing", "error", "wrong", "crash", "timeout")
 Kind = Literal["lowering", "override", "aliasing", "placement"]
+# The id of the one blocker behind every failure that 64-bit types would cure.
+NARROWING = "narrowing"
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,8 @@ class Stage:
     step: int | None = None
     op: str = ""
     site: Site = Site()
+    # A failure that stands even if the worker is lost while looking for its exact cause.
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True)

@@ -34,13 +34,13 @@ def read_trace(path: Path) -> Trace:
                 "Upgrade opcov, or trace the model again."
             )
         trace = msgspec.json.decode(content, type=Trace)
+        _check_limits(trace, path)
     except OSError as error:
         raise OpcovError(f"Cannot read {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise OpcovError(
             f"{path} is damaged or is not a trace ({error}). Write it again with `opcov trace`."
         ) from None
-    _check_limits(trace, path)
     return trace
 
 
@@ -49,6 +49,8 @@ def _check_limits(trace: Trace, path: Path) -> None:
     if len(cases) > MAX_CASES:
         raise OpcovError(f"{path} has {len(cases):,} cases, over the limit of {MAX_CASES:,}.")
     for case in cases:
+        # Hashing recurses, so it finds arguments that are nested too deeply to send to a worker.
+        _ = case.id
         for shape in (s for spec in case.tensors for s in (spec.shape, spec.data_shape)):
             if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
                 raise OpcovError(

@@ -10,12 +10,15 @@ from rich.table import Table
 from rich.text import Text
 
 from opcov.errors import printable
+from opcov.records import NARROWING
 
 Row = Mapping[str, Any]
 
 _MODEL_ROWS = 12
 _RANKING_ROWS = 12
 _REASON_ROWS = 4
+# With so few blockers, there is room to say what is wrong with each.
+_DETAIL_ROWS = 4
 _PIPE_WIDTH = 120
 _STYLES = {"ready": "green", "blocked": "red", "incomplete": "yellow", "untraced": "dim"}
 _WORST_FIRST = ("untraced", "blocked", "incomplete", "ready")
@@ -109,7 +112,7 @@ def _rankings(document: Row) -> Iterator[RenderableType]:
         table.add_row(_text(f"{backend} {mode}{more}", "bold"))
         for row in rows[:shown]:
             kind = "" if row["kind"] in ("lowering", "override") else f" ({row['kind']})"
-            source = "64-bit narrowing: use --x64" if row["id"] == "narrowing" else row["source"]
+            source = "64-bit narrowing: use --x64" if row["id"] == NARROWING else row["source"]
             cells = (
                 row["verdict"] + kind,
                 row["models_unblocked"],
@@ -119,6 +122,12 @@ def _rankings(document: Row) -> Iterator[RenderableType]:
             table.add_row(_text(f"{row['rank']:>2} {row['op']}"), *map(_text, cells))
     yield Text()
     yield table
+    details: dict[str, str] = {}
+    for row in document["ranking"]:
+        details.setdefault(row["id"], f"{row['op']}: {row['detail']}")
+    if len(details) <= _DETAIL_ROWS:
+        yield Text()
+        yield from map(_text, details.values())
 
 
 def _remarks(document: Row) -> Iterator[RenderableType]:

@@ -14,6 +14,7 @@ from opcov.records import Call, Case, TensorSpec
 # Element counts up to which tensors are kept exactly, when a sketch will not do.
 _MEDIUM = 1 << 14
 _LARGE = 1 << 18
+_MAX_VIEWS = 8
 
 
 @dataclass(frozen=True)
@@ -96,15 +97,15 @@ class CaseMaker:
             return None
         return _Outline(index, sorted(views), sources, alias[1] if alias else None)
 
-    def _layout_steps(self, slot: int) -> list[int]:
+    def _layout_steps(self, slot: int, limit: int = _MAX_VIEWS) -> list[int]:
         """The view steps that make a tensor unlike a fresh one, on some backend."""
-        if slot not in self._parents:
+        if slot not in self._parents or limit == 0:
             return []
         parent, index = self._parents[slot]
         if self._reshaped & {slot, parent}:
             return []
         tensor, base = self._values[slot], self._values[parent]
-        earlier = self._layout_steps(parent)
+        earlier = self._layout_steps(parent, limit - 1)
         is_slice = self._graph.steps[index].call.op == operations.GET_ITEM
         if is_slice or not tensor.is_contiguous() or (earlier and tensor.is_set_to(base)):
             return [*earlier, index]

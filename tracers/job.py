@@ -83,11 +83,14 @@ class Tracer:
 def _trace(mode: str, tracer: Callable[[], Graph], graphs: Path | None) -> Progress:
     try:
         graph = tracer()
-        recording = dedupe(graph)
     except OpcovError as error:
         return Progress(mode, Recording(error=str(error)))
     except (Exception, SystemExit) as error:
         return Progress(mode, Recording(error=f"the model fails on the CPU: {_explain(error)}"))
+    try:
+        recording = dedupe(graph)
+    except Exception as error:
+        return Progress(mode, Recording(error=f"its calls do not replay: {one_line(error)}"))
     if graphs is None:
         return Progress(mode, recording)
     path = graphs / f"{os.getpid()}-{mode}.pt"

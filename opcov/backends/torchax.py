@@ -22,6 +22,8 @@ from opcov.names import base_name
 from opcov.records import Kind, Lowering, Settings
 
 _NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
+# Each compiled program holds memory and several memory mappings, of which a process has 65,530.
+_MAX_COMPILED = 2000
 
 
 class Torchax(Adapter):
@@ -41,6 +43,7 @@ class Torchax(Adapter):
         # One entry for each lowering that is running.
         self._stack: list[InnerCall | None] = []
         self._by_op: dict[str, Lowering] = {}
+        self._compiled = 0
 
     def start(self) -> None:
         if self.settings.x64:
@@ -51,6 +54,7 @@ class Torchax(Adapter):
         self.precision = jax.config.jax_default_matmul_precision or "default"
         self.platform = jax.default_backend()
         self.device = torch.device("jax:0")
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
         self.env = self.package.default_env()
         self._tensor_class = type(self.upload(torch.zeros(1)))
         for table in (getattr(self.env, "_decomps", {}), self.env._ops):
@@ -58,6 +62,9 @@ class Torchax(Adapter):
                 lowering = self._describe(operations.name_of(key), operator.func)
                 self._by_op[lowering.op] = lowering
                 operator.func = self._logged(key, operator.func, lowering)
+
+    def _count_compilation(self, event: str, *_: Any, **__: Any) -> None:
+        self._compiled += event.endswith("/backend_compile_duration")
 
     def running(self) -> Any:
         return self.env
@@ -82,6 +89,9 @@ class Torchax(Adapter):
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[Evidence]:
+        if self._compiled > _MAX_COMPILED:
+            jax.clear_caches()
+            self._compiled = 0
         self._evidence = Evidence()
         try:
             yield self._evidence

@@ -11,11 +11,18 @@ import torch
 
 _LIST = Path(__file__).with_name("operations.txt").read_text(encoding="ascii")
 _NAMES = frozenset(_LIST.partition("\n")[2].split())
-# Namespaces outside aten. Each is registered by the library of the same name.
-_LIBRARY_OPS = {
-    "torchvision": frozenset(
-        ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
-    )
+# Namespaces outside aten: the module that registers each, and its ops.
+_LIBRARIES = {
+    "torchvision": (
+        "torchvision",
+        "nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d",
+    ),
+    "torchaudio": ("torchaudio", "_lfilter_core_loop _overdrive_core_loop forced_align"),
+    "quantized_decomposed": (
+        "torch.ao.quantization.fx._decomposed",
+        "choose_qparams quantize_per_tensor dequantize_per_tensor quantize_per_channel "
+        "dequantize_per_channel quantize_per_token dequantize_per_token",
+    ),
 }
 _METHOD = "torch.Tensor"
 # Where one function has several names, the first namespace gives the one that is recorded.
@@ -64,13 +71,13 @@ def resolve(name: str) -> Callable[..., Any]:
 def _resolve_operator(name: str) -> Callable[..., Any]:
     namespace, _, rest = name.partition(".")
     base, _, overload = rest.partition(".")
-    if base not in (_NAMES if namespace == "aten" else _LIBRARY_OPS.get(namespace, ())):
+    library, listed = _LIBRARIES.get(namespace, ("torch", ""))
+    if base not in (_NAMES if namespace == "aten" else listed.split()):
         raise UnknownOperation(f"{name} is not among the tensor operations that opcov may run")
-    if namespace != "aten":
-        try:
-            importlib.import_module(namespace)
-        except (ImportError, RuntimeError) as error:
-            raise UnknownOperation(f"{name} needs {namespace} beside the backend") from error
+    try:
+        importlib.import_module(library)
+    except (ImportError, RuntimeError) as error:
+        raise UnknownOperation(f"{name} needs {library} beside the backend") from error
     packet: Any = getattr(getattr(torch.ops, namespace), base, None)
     if packet is None or (overload and overload not in packet.overloads()):
         raise UnknownOperation(f"torch {torch.__version__} has no {name}")

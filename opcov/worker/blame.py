@@ -13,12 +13,11 @@ from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import run_on_cpu
 from opcov.names import without_overload
-from opcov.records import Call, Cause, Lowering
+from opcov.records import NARROWING, Call, Cause, Lowering
 from opcov.worker.assess import Assessment, Uncheckable, assess
 from opcov.worker.backend import Backend
 from opcov.worker.trial import Trial
 
-NARROWING = "narrowing"
 NARROWING_CURE = (
     "64-bit values do not survive narrowing to 32 bits; --x64 (jax_enable_x64) cures it"
 )
@@ -42,9 +41,9 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
 
     causes = {found.lowering.id: found for found in _inner_causes(backend, failure)}
     if failure.outcome == "missing":
-        missing = _own_cause(backend, failure)
+        missing = own_cause(backend, failure)
         causes.setdefault(missing.lowering.id, missing)
-    return tuple(causes.values()) or (_own_cause(backend, failure),)
+    return tuple(causes.values()) or (own_cause(backend, failure),)
 
 
 def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
@@ -53,7 +52,7 @@ def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
     return backend.adapter.implementation(reference.trial.call.op, reference.label, evidence)
 
 
-def _own_cause(backend: Backend, failure: Assessment) -> Cause:
+def own_cause(backend: Backend, failure: Assessment) -> Cause:
     error = failure.attempt.error
     missing = error and backend.adapter.missing_op(error)
     op = without_overload(missing or "")

@@ -12,9 +12,9 @@ import torch
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.graph import Graph, Step, expiring
 from opcov.errors import one_line
-from opcov.records import Cause, Finding, Lowering, Outcome, Stage
+from opcov.records import NARROWING, Cause, Finding, Lowering, Outcome, Stage
 from opcov.worker.backend import Backend
-from opcov.worker.blame import NARROWING, NARROWING_CURE
+from opcov.worker.blame import NARROWING_CURE
 from opcov.worker.lockstep import Plan
 from opcov.worker.structure import unequal
 from opcov.worker.tolerance import as_real, rounding_step

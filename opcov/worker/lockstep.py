@@ -14,7 +14,7 @@ from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import run_on_cpu, store
 from opcov.calls.graph import Graph, Step, expiring, lineage
 from opcov.names import base_name
-from opcov.records import FAILURES, Cause, Finding, Lowering, Stage
+from opcov.records import FAILURES, Cause, Finding, Lowering, Stage, Verdict
 from opcov.worker.aliasing import lost_write
 from opcov.worker.assess import Assessment, conclude, reference_for
 from opcov.worker.backend import Backend
@@ -158,7 +158,12 @@ class LockStep:
     def _report(self, step: Step, failure: Assessment) -> None:
         alone = check_trial(self._backend, failure.reference.trial)
         causes = alone.causes if alone.outcome in FAILURES else (self._blame_maker(step, failure),)
+        self._record(step, causes)
+
+    def _record(self, step: Step, causes: tuple[Cause, ...]) -> None:
         self.findings += [Finding(cause, step.call.op, step.site) for cause in causes]
+        verdict = Verdict(causes[0].verdict, causes=causes)
+        self._backend.notify(replace(self._backend.position, verdict=verdict))
 
     def _blame_maker(self, step: Step, failure: Assessment) -> Cause:
         """The call is right on fresh tensors, so an earlier one left a tensor in a bad state."""
@@ -211,7 +216,7 @@ class LockStep:
             maker = self._lowering(max(self._makers.get(base, -1) for base in bases))
             shared = Lowering(f"aliasing:{maker.op}", maker.op, maker.source, "aliasing")
             cause = Cause(shared, "wrong", f"{maker.op} makes no copy, so {write} changes both")
-        self.findings.append(Finding(cause, step.call.op, step.site))
+        self._record(step, (cause,))
 
     def _lowering(self, index: int) -> Lowering:
         op = self._graph.steps[index].call.op

@@ -8,7 +8,7 @@ from opcov.records import Case, Cause, Verdict
 from opcov.worker.aliasing import check_aliasing
 from opcov.worker.assess import Assessment, Uncheckable, assess, reference_for
 from opcov.worker.backend import Backend
-from opcov.worker.blame import causes_of, inner_calls, own_lowering
+from opcov.worker.blame import causes_of, inner_calls, own_cause, own_lowering
 from opcov.worker.trial import Trial
 
 
@@ -31,6 +31,9 @@ def check_case(backend: Backend, case: Case, after_crash: bool = False) -> Verdi
 
 def check_trial(backend: Backend, trial: Trial) -> Verdict:
     found = assess(backend, trial)
+    if found.failed:
+        provisional = replace(_verdict(backend, found), causes=(own_cause(backend, found),))
+        backend.notify(replace(backend.position, verdict=provisional))
     if found.failed and trial.views:
         flat = assess(backend, trial.without_views())
         if flat.failed:
