@@ -70,6 +70,10 @@ FAULTS = {
         lambda x: F.layer_norm(x, (32,)),
         {"native_layer_norm": lambda op, *args: op(*args[:-1], 1e-6)},
     ),
+    "epsilon hidden by rounding": (
+        lambda x: F.layer_norm(x * 100, (32,)),
+        {"native_layer_norm": lambda op, *args: op(*args[:-1], 1e-6)},
+    ),
     "border": (lambda x: F.avg_pool2d(x[None].exp(), 2), {"avg_pool2d": off_at_the_border}),
     "moved inexactly": (lambda x: x.flip(0), {"flip": one_ulp_up}),
     "integer": (lambda x: x.argmax(1), {"argmax": lambda op, *args: op(*args) + 1}),
@@ -116,6 +120,19 @@ def test_a_sum_in_another_order_passes():
 
     assert sequential(None, terms) != terms.sum()
     assert verdict_of(torch.sum, terms, sum=sequential).outcome == "ok"
+
+
+def test_a_result_that_is_all_cancellation_is_judged_on_other_values():
+    first, second = torch.linalg.qr(X.t()).Q.t()[:2]
+
+    def noisier(op, *args, **kwargs):
+        return op(*args, **kwargs) + 1e-7
+
+    def cosine(a, b):
+        return F.cosine_similarity(a, b, dim=0)
+
+    assert verdict_of(cosine, first, second, sum=noisier).outcome == "ok"
+    assert verdict_of(cosine, first, second, sum=scaled).outcome == "wrong"
 
 
 def test_an_unstable_formula_is_imprecise_only_under_the_cap():

@@ -1,6 +1,7 @@
 """Deciding a trial's outcome: the judge's answer, and the further runs that explain it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,7 +10,7 @@ from opcov.calls import recipes
 from opcov.calls.operations import UnknownOperation
 from opcov.errors import one_line
 from opcov.records import FAILURES, Outcome
-from opcov.worker import canonical, structure
+from opcov.worker import canonical, rules, structure
 from opcov.worker.backend import Attempt, Backend
 from opcov.worker.distribution import distribution_problem
 from opcov.worker.judge import Judgement, judge, judge_values
@@ -24,6 +25,8 @@ SURVIVAL = 1e-4
 # A check that would miss errors of the first size is repeated on other values. One that would
 # miss the second has shown nothing. Half floats get 32 rounding steps for both.
 _BLUNT, _BLIND = 1e-4, 1e-2
+# Where the tolerance is itself a guess from noise, a miss by less than this factor means nothing.
+_NOISE_MARGIN = 16
 _SINGLE_STEP = rounding_step(torch.float32)
 
 
@@ -78,12 +81,27 @@ def assess(backend: Backend, trial: Trial) -> Assessment:
         return _assess_distribution(backend, first)
     if first.judgement.resolution > _limit(_BLUNT, reference):
         first = _assess_on_other_values(backend, first)
-    if not first.failed and reference.dtypes & set(HALVES) and reference.rule.comparison != "exact":
-        # Half precision hides a wrong epsilon or a small error of scale.
-        twin = _try(backend, trial.cast(TO_SINGLE))
-        if twin and twin.outcome == "wrong" and twin.judgement.kind in ("values", "rounding"):
-            return replace(twin, detail=f"in float32, {twin.detail}")
+    for context, variation in () if first.failed else _sharper_variations(reference):
+        found = _try(backend, variation)
+        if found and found.outcome == "wrong" and found.judgement.kind in ("values", "rounding"):
+            return replace(found, detail=f"{context}, {found.detail}")
     return first
+
+
+def _sharper_variations(reference: Reference) -> Iterator[tuple[str, Trial]]:
+    """The same call, in forms that show a fault which rounding would hide."""
+    trial = reference.trial
+    if reference.dtypes & set(HALVES) and reference.rule.comparison != "exact":
+        trial = trial.cast(TO_SINGLE)
+        yield "in float32", trial
+    norms = [dispatch for dispatch in reference.dispatches if "norm" in dispatch.name]
+    epsilon = next((dispatch.arguments.get("eps") for dispatch in norms), None)
+    if epsilon and trial.call.inputs:
+        flat, first = trial.without_views(), trial.call.inputs[0]
+        size = float(flat.tensors[first].abs().double().mean())
+        if 0 < size < math.inf:
+            shrunk = flat.with_floats(lambda s, t: t * (epsilon**0.5 / size) if s == first else t)
+            yield "on inputs small enough for eps to matter", shrunk
 
 
 def _assess_once(backend: Backend, trial: Trial) -> Assessment:
@@ -110,8 +128,10 @@ def conclude(backend: Backend, reference: Reference, attempt: Attempt) -> Assess
 
     judgement = judge(reference, attempt.result, backend.adapter.narrows)
     found = Assessment("wrong", judgement.problem or "", reference, attempt, judgement)
-    if judgement.problem is None:
-        found.outcome = "ok"
+    is_noise = judgement.resolution > _limit(_BLIND, reference) and judgement.kind == "rounding"
+    if judgement.problem is None or (is_noise and (judgement.margin or 0) <= _NOISE_MARGIN):
+        # A result that is mostly noise shows nothing either way, and `assess` looks further.
+        found.outcome, found.detail = "ok", ""
     elif judgement.kind in ("values", "rounding") and _right_when_widened(backend, reference):
         if judgement.error <= SURVIVAL:
             found.outcome, found.detail = "ok", ""
@@ -171,7 +191,8 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
     is_constant = _is_trivial(reference) and not (is_structured and has_floats)
     limit = _limit(_BLIND, reference)
     # Cancellation explains any disagreement about a sum. Elsewhere nobody knows the right answer.
-    disputed = limit < resolution < math.inf and reference.rule.comparison != "sum"
+    sums = any(dispatch.family in rules.SUMS for dispatch in reference.dispatches)
+    disputed = limit < resolution < math.inf and not sums
     for fill in (signed, positive) if has_floats and not is_structured else ():
         probe = _try(backend, reference.trial.with_floats(fill))
         if probe is None:
