@@ -27,6 +27,7 @@ def check(
     x64: bool = False,
     matmul_precision: str | None = None,
     whole_model: bool = True,
+    guides: bool = True,
     timeout: float = TIMEOUT,
 ) -> Run:
     """Check every call of `module(*args, **kwargs)` on one backend or several.
@@ -42,6 +43,7 @@ def check(
         modes=parse_modes(_several(mode)),
         settings=Settings(x64, matmul_precision),
         whole_model=whole_model,
+        guides=guides,
         timeout=timeout,
     )
     target = Target(name or type(module).__name__, "object")

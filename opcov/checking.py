@@ -8,6 +8,7 @@ from pathlib import Path
 
 from opcov.environments import RECIPES, BackendSpec
 from opcov.errors import OpcovError
+from opcov.explaining import Guidance, gather
 from opcov.options import Options
 from opcov.pool import Done, Limits, Lost, Pool, Server, StartError
 from opcov.records import (
@@ -36,6 +37,7 @@ class Checked:
     verdicts: dict[str, Verdict]
     # By model and mode.
     whole_models: dict[tuple[str, str], WholeModel]
+    guidance: Guidance
 
 
 class BackendChecker:
@@ -77,10 +79,13 @@ class BackendChecker:
         try:
             verdicts = self._check_cases(cases.values())
             whole_models = self._check_whole_models(models, verdicts)
+            guidance = Guidance()
+            if self._options.guides:
+                guidance = gather(self._pool, f"{self._spec.label} guides", cases, verdicts)
             self._pool.retire_idle()
         except StartError as error:
             raise self._not_started(error) from None
-        return Checked(info, {case: verdicts[case] for case in cases}, whole_models)
+        return Checked(info, {case: verdicts[case] for case in cases}, whole_models, guidance)
 
     def _not_started(self, error: StartError) -> OpcovError:
         name, python = self._spec.name, self._spec.python

@@ -48,6 +48,18 @@ Memory = Annotated[
 ]
 
 
+Weights = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A CSV of model and weight. Other models weigh 1."),
+]
+XlaSource = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A pytorch/xla checkout, to give torch_xla's file:line."),
+]
+StoredRun = Annotated[Path, typer.Option("--run", metavar="DIR", help="The output of a check.")]
+_OUT = Path("opcov-out")
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"opcov {__version__}")
@@ -75,13 +87,16 @@ def check(
         typer.Option(metavar="NAME[@PYTHON]", help="Repeat to compare several. Default: torchax."),
     ] = None,
     mode: Modes = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("opcov-out"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = _OUT,
     as_json: Annotated[bool, typer.Option("--json", help="Print the run as JSON.")] = False,
     x64: Annotated[bool, typer.Option("--x64", help="Keep 64-bit types on JAX backends.")] = False,
     matmul_precision: Annotated[
         str | None, typer.Option(metavar="P", help="default, high or highest.")
     ] = None,
     whole_model: Annotated[bool, typer.Option(help="Also replay each model as a whole.")] = True,
+    guides: Annotated[bool, typer.Option(help="Look for triggers, repros and cures.")] = True,
+    weights: Weights = None,
+    xla_source: XlaSource = None,
     pretrained: Pretrained = False,
     workers: Workers = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Time for one call.")] = TIMEOUT,
@@ -95,13 +110,14 @@ def check(
         modes=parse_modes(mode or []),
         settings=Settings(x64, matmul_precision),
         whole_model=whole_model,
+        guides=guides,
         pretrained=pretrained,
         workers=workers,
         timeout=timeout,
         trace_timeout=trace_timeout,
         memory_gib=memory,
     )
-    commands.check(targets or [], backend or [], options, out, as_json)
+    commands.check(targets or [], backend or [], options, out, as_json, weights, xla_source)
 
 
 @app.command()
@@ -126,6 +142,44 @@ def trace(
         memory_gib=memory,
     )
     commands.trace(targets, options, out)
+
+
+@app.command()
+def guide(model: str, run: StoredRun = _OUT) -> None:
+    """Show what to fix for one model, in order."""
+    from opcov import stored
+
+    stored.guide(model, run)
+
+
+@app.command()
+def report(run: StoredRun = _OUT, weights: Weights = None, xla_source: XlaSource = None) -> None:
+    """Write a stored run's page, tables and guides again. No backend is needed."""
+    from opcov import stored
+
+    stored.report(run, weights, xla_source)
+
+
+@app.command()
+def whatif(
+    ops: Annotated[list[str], typer.Argument(metavar="OP...", help="Op names or globs.")],
+    run: StoredRun = _OUT,
+) -> None:
+    """Show which models would run if these ops were fixed."""
+    from opcov import stored
+
+    stored.what_if(ops, run)
+
+
+@app.command()
+def diff(
+    run_a: Annotated[str, typer.Argument(help="An output folder, or FOLDER:BACKEND.")],
+    run_b: Annotated[str, typer.Argument(help="The same, for the later side.")],
+) -> None:
+    """Show what was fixed and broken between two runs or two backends."""
+    from opcov import stored
+
+    stored.diff(run_a, run_b)
 
 
 @app.command()

@@ -1,7 +1,8 @@
-"""What each command does, once its arguments are parsed."""
+"""The commands that trace, check and list, once their arguments are parsed."""
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from opcov import backends, environments
@@ -9,12 +10,15 @@ from opcov.errors import OpcovError, printable
 from opcov.files import file_stem, prepare_folder, scratch_folder
 from opcov.options import Options
 from opcov.pipeline import run_check
-from opcov.reports.terminal import print_backends, print_summary
+from opcov.reports.terminal import print_backends, print_next_steps, print_summary
 from opcov.run import Run
 from opcov.tracefile import read_trace, write_trace
 from opcov.tracers import targets
 from opcov.tracing import trace_models
+from opcov.weights import read_weights
+from opcov.xla_source import XlaSource
 
+_BULKY = ("verdicts", "guidance")
 _OTHER_TARGETS = """
 Other targets:
   file.py[:function]          the function (default build) returns (module, args[, kwargs])
@@ -25,23 +29,34 @@ Other targets:
 
 
 def check(
-    texts: list[str], backend_texts: list[str], options: Options, out: Path, as_json: bool
+    texts: list[str],
+    backend_texts: list[str],
+    options: Options,
+    out: Path,
+    as_json: bool,
+    weights: Path | None,
+    xla_checkout: Path | None,
 ) -> None:
     specs = environments.resolve_backends(backend_texts)
     models = targets.resolve(texts)
+    if weights:
+        options = replace(options, weights=read_weights(weights, map(targets.name_of, models)))
+    xla_source = XlaSource(xla_checkout) if xla_checkout else None
     prepare_folder(out)
     outcome = run_check(models, specs, options)
     document = outcome.document
+    if xla_source:
+        xla_source.annotate(document)
     try:
         Run(document).save(out)
     finally:
         if as_json:
-            print(json.dumps({key: value for key, value in document.items() if key != "verdicts"}))
+            print(json.dumps({key: document[key] for key in document if key not in _BULKY}))
             print_backends(document)
         else:
             print_summary(document)
     if not as_json:
-        print(printable(f"Details are in {out}: run.json, ops.csv, models.csv and cases.csv."))
+        print_next_steps(document, out)
     if outcome.bad_inputs:
         raise OpcovError(outcome.bad_inputs[0])
     if all(row["verdict"] == "unchecked" for row in document["verdicts"]):

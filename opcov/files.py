@@ -43,7 +43,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def file_stem(model: str) -> str:
-    """A file name for a model. Names that had to be changed get a hash, to stay distinct."""
+    """A file name for a model. Names that lose characters get a hash, to stay distinct."""
+    model = model.replace(":", "-").replace("/", "--")
     plain = re.sub(r"[^\w.-]|^[.-]", "_", model)[:60]
     if plain == model:
         return model

@@ -1,7 +1,7 @@
 """What the user asked for, apart from targets and backends."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import psutil
@@ -20,6 +20,8 @@ class Options:
     modes: tuple[str, ...] = MODES
     settings: Settings = field(default_factory=Settings)
     whole_model: bool = True
+    guides: bool = True
+    weights: Mapping[str, float] = field(default_factory=dict)
     pretrained: bool = False
     workers: int | None = None
     timeout: float = TIMEOUT

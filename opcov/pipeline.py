@@ -10,6 +10,7 @@ from opcov.environments import BackendSpec
 from opcov.errors import OpcovError
 from opcov.files import scratch_folder
 from opcov.options import Options
+from opcov.planning import with_rankings
 from opcov.records import Trace
 from opcov.server import Handler
 from opcov.summary import summarise
@@ -46,4 +47,5 @@ def run_check(
         for checker in checkers:
             checker.describe()
         checks = [checker.check(traced) for checker in checkers]
-    return Outcome(summarise([each.trace for each in traced], checks, options.modes), bad_inputs)
+    document = summarise([each.trace for each in traced], checks, options.modes)
+    return Outcome(with_rankings(document, options.weights), bad_inputs)

@@ -1,22 +1,33 @@
-"""The result of a check, as tables."""
+"""The result of a check, as tables and files."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import pandas as pd
 
+from opcov import planning, runfile
+from opcov.errors import OpcovError, suggestion
 from opcov.files import prepare_folder, write_atomically
-from opcov.reports import tables, terminal
+from opcov.reports import guides, page, tables, terminal, workaround
+from opcov.reports.layout import WORKAROUND, Layout
+from opcov.weights import check_weights
 
 
 class Run:
     """Verdicts, statuses and ranking, with every version and setting that produced them."""
 
-    def __init__(self, document: dict[str, Any]) -> None:
+    def __init__(self, document: runfile.Row) -> None:
         self._document = document
+        self._layout = Layout(document)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Run":
+        """The run that `save` or `opcov check` wrote."""
+        return cls(runfile.read_run(Path(folder)))
 
     @cached_property
     def models(self) -> pd.DataFrame:
@@ -29,17 +40,59 @@ class Run:
         return tables.ops(self._document)
 
     @cached_property
+    def fallbacks(self) -> pd.DataFrame:
+        """The ops that run on the CPU, by how many models and calls they slow."""
+        return tables.fallbacks(self._document)
+
+    @cached_property
     def cases(self) -> pd.DataFrame:
         """One row for each distinct call, backend and mode."""
         return tables.cases(self._document)
 
+    def weighted(self, weights: Mapping[str, float]) -> "Run":
+        """The same run, ranked with these weights. Other models weigh 1."""
+        checked = check_weights(weights, self._layout.guides)
+        return Run(planning.with_rankings(self._document, checked))
+
+    def what_if(self, ops: str | Iterable[str]) -> pd.DataFrame:
+        """The status and remaining blockers of each blocked model, were these ops fixed."""
+        rows = planning.what_if(self._document, [ops] if isinstance(ops, str) else ops)
+        return pd.DataFrame(rows, columns=["model", "backend", "mode", "status", "blockers"])
+
+    def guide(self, model: str) -> str:
+        """A model's fix guide, as Markdown."""
+        names = self._layout.guides
+        found = [model] if model in names else [n for n in names if n.endswith(f":{model}")]
+        if len(found) != 1:
+            hint = suggestion(model, found or names)
+            raise OpcovError(f"This run has no model {model!r}.{hint} See models.csv.")
+        trace, rows = self._by_model[found[0]]
+        return guides.guide(self._layout, trace, rows)
+
+    @cached_property
+    def _by_model(self) -> dict[str, tuple[runfile.Row, list[runfile.Row]]]:
+        rows = defaultdict(list)
+        for row in self._document["models"]:
+            rows[row["model"]].append(row)
+        return {trace["model"]: (trace, rows[trace["model"]]) for trace in self._document["traces"]}
+
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write run.json and the CSV tables."""
-        folder = Path(folder)
+        """Write run.json, the CSV tables, the page, the guides and the repros."""
+        folder, layout = Path(folder), self._layout
         prepare_folder(folder)
-        write_atomically(folder / "run.json", msgspec.json.encode(self._document) + b"\n")
-        for name, table in (("models", self.models), ("ops", self.ops), ("cases", self.cases)):
-            write_atomically(folder / f"{name}.csv", tables.to_csv(table))
+        write_atomically(folder / runfile.NAME, msgspec.json.encode(self._document) + b"\n")
+        for name in ("models", "ops", "fallbacks", "cases"):
+            write_atomically(folder / f"{name}.csv", tables.to_csv(getattr(self, name)))
+        texts = {"report.html": page.page(layout), WORKAROUND: workaround.workaround(layout)}
+        texts |= {path: self.guide(model) for model, path in layout.guides.items()}
+        for (backend, blocker), row in layout.guidance.items():
+            for found in (found for found in row["explanations"] if found["repro"]):
+                texts[layout.repros[backend, blocker, found["case"]]] = found["repro"]
+        for parent in {(folder / path).parent for path in texts}:
+            prepare_folder(parent)
+        for path, text in texts.items():
+            if text is not None:
+                write_atomically(folder / path, text.encode())
 
     def __repr__(self) -> str:
         return terminal.as_text(self._document)

@@ -1,18 +1,14 @@
-"""From verdicts to each model's status and blockers, and the ranking: the content of run.json."""
+"""From verdicts to each model's status and blockers: run.json, less its rankings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from opcov import __version__
 from opcov.checking import Checked
 from opcov.names import without_overload
-from opcov.ranking import rank
 from opcov.records import FAILURES, Cause, Recording, Site, Trace, WholeModel
-
-FORMAT = 1
-Row = dict[str, Any]
+from opcov.runfile import FORMAT, Row
 
 
 @dataclass(frozen=True)
@@ -28,12 +24,7 @@ class _Failure:
 
 
 def summarise(traces: Sequence[Trace], checks: Sequence[Checked], modes: Sequence[str]) -> Row:
-    models, ranking = [], []
-    for checked in checks:
-        for mode in modes:
-            rows = [_model_row(trace, checked, mode) for trace in traces]
-            models += rows
-            ranking += _ranking_rows(rows)
+    models = [_model_row(t, checked, mode) for checked in checks for mode in modes for t in traces]
     verdicts = list(_verdict_rows(traces, checks, modes))
     return {
         "format": FORMAT,
@@ -42,9 +33,9 @@ def summarise(traces: Sequence[Trace], checks: Sequence[Checked], modes: Sequenc
         "backends": [asdict(checked.info) for checked in checks],
         "traces": [{"model": t.model, "versions": t.versions, "notes": t.notes} for t in traces],
         "models": models,
-        "ranking": ranking,
         "cases": {"total": len(verdicts), "run": len(verdicts), "cached": 0},
         "verdicts": verdicts,
+        "guidance": list(_guidance_rows(checks)),
     }
 
 
@@ -112,37 +103,21 @@ def _blockers(failures: Sequence[_Failure]) -> list[Row]:
         described = {
             "verdict": cause.verdict,
             "detail": cause.detail,
+            "advice": cause.advice,
             "calls": list(calls.values()),
         }
         rows.append(asdict(cause.lowering) | described)
     return rows
 
 
-def _ranking_rows(models: Sequence[Row]) -> list[Row]:
-    sightings: dict[str, list[tuple[Row, Row]]] = defaultdict(list)
-    failing_calls = []
-    for model in models:
-        for blocker in model["blockers"]:
-            sightings[blocker["id"]].append((model, blocker))
-            for call in blocker["calls"]:
-                for case in call["cases"] or [f"{model['model']} {call['op']}"]:
-                    failing_calls.append((model["model"], case, blocker["id"]))
-    rows = []
-    for number, entry in enumerate(rank(failing_calls), start=1):
-        model, blocker = sightings[entry.blocker][0]
-        rows.append(
-            {
-                "backend": model["backend"],
-                "mode": model["mode"],
-                "rank": number,
-                **{key: blocker[key] for key in ("id", "op", "kind", "verdict", "source")},
-                "models_blocked": entry.models_blocked,
-                "models_unblocked": entry.models_unblocked,
-                "models": [model["model"] for model, _ in sightings[entry.blocker]],
-                "detail": blocker["detail"],
-            }
-        )
-    return rows
+def _guidance_rows(checks: Sequence[Checked]) -> Iterator[Row]:
+    for checked in checks:
+        explanations = defaultdict(list)
+        for (blocker, case), found in sorted(checked.guidance.explanations.items()):
+            explanations[blocker].append({"case": case, **asdict(found)})
+        for blocker, remedy in sorted(checked.guidance.remedies.items()):
+            row = {"backend": checked.info.name, "id": blocker, **asdict(remedy)}
+            yield row | {"explanations": explanations[blocker]}
 
 
 def _verdict_rows(

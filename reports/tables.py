@@ -33,10 +33,14 @@ def models(document: Document) -> pd.DataFrame:
 
 
 def ops(document: Document) -> pd.DataFrame:
-    columns = (
-        "backend mode rank op verdict kind models_unblocked models_blocked source detail models id"
-    )
+    columns = "backend mode rank op verdict kind models_unblocked models_blocked source detail"
+    columns += " advice models id"
     return pd.DataFrame(document["ranking"], columns=columns.split())
+
+
+def fallbacks(document: Document) -> pd.DataFrame:
+    columns = ["backend", "mode", "rank", "op", "calls", "models"]
+    return pd.DataFrame(document["fallback_ranking"], columns=columns)
 
 
 def cases(document: Document) -> pd.DataFrame:

@@ -1,18 +1,17 @@
 """A run's summary on one screen."""
 
 import io
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from opcov.errors import printable
-from opcov.records import NARROWING
-
-Row = Mapping[str, Any]
+from opcov.runfile import Row, by_view
 
 _MODEL_ROWS = 12
 _RANKING_ROWS = 12
@@ -36,6 +35,14 @@ def print_summary(document: Row) -> None:
     _render(document, console)
 
 
+def print_next_steps(document: Row, folder: Path) -> None:
+    line = f"Open {folder / 'report.html'}"
+    if document["ranking"]:
+        run = "" if folder == Path("opcov-out") else f" --run {shlex.quote(str(folder))}"
+        line += f", or run: opcov guide {shlex.quote(document['ranking'][0]['models'][0])}{run}"
+    print(printable(line))
+
+
 def as_text(document: Row) -> str:
     text = io.StringIO()
     _render(document, Console(file=text, width=_PIPE_WIDTH, force_jupyter=False))
@@ -54,11 +61,8 @@ def _render_backends(document: Row, console: Console) -> None:
 
 def _render(document: Row, console: Console) -> None:
     _render_backends(document, console)
-    groups: dict[tuple[str, str], list[Row]] = {}
-    for row in document["models"]:
-        groups.setdefault((row["backend"], row["mode"]), []).append(row)
     console.print()
-    console.print(_statuses(groups))
+    console.print(_statuses(by_view(document["models"])))
     for part in (*_rankings(document), *_remarks(document)):
         console.print(part, no_wrap=True, overflow="ellipsis")
 
@@ -98,9 +102,7 @@ def _status(row: Row) -> Text:
 
 
 def _rankings(document: Row) -> Iterator[RenderableType]:
-    groups: dict[tuple[str, str], list[Row]] = {}
-    for row in document["ranking"]:
-        groups.setdefault((row["backend"], row["mode"]), []).append(row)
+    groups = by_view(row for row in document["ranking"] if not row["advice"])
     if not groups:
         return
     table = Table(box=None, pad_edge=False)
@@ -112,12 +114,11 @@ def _rankings(document: Row) -> Iterator[RenderableType]:
         table.add_row(_text(f"{backend} {mode}{more}", "bold"))
         for row in rows[:shown]:
             kind = "" if row["kind"] in ("lowering", "override") else f" ({row['kind']})"
-            source = "64-bit narrowing: use --x64" if row["id"] == NARROWING else row["source"]
             cells = (
                 row["verdict"] + kind,
                 row["models_unblocked"],
                 row["models_blocked"],
-                source or "",
+                row["source"] or "",
             )
             table.add_row(_text(f"{row['rank']:>2} {row['op']}"), *map(_text, cells))
     yield Text()
@@ -132,6 +133,9 @@ def _rankings(document: Row) -> Iterator[RenderableType]:
 
 def _remarks(document: Row) -> Iterator[RenderableType]:
     yield Text()
+    changes = {row["advice"]: row for row in document["ranking"] if row["advice"]}
+    for advice, row in changes.items():
+        yield _text(f"No lowering fixes {row['op']} in {row['models'][0]}. {advice}")
     reasons: dict[tuple[str, str], list[str]] = {}
     for row in document["models"]:
         if row["reason"]:
@@ -142,10 +146,8 @@ def _remarks(document: Row) -> Iterator[RenderableType]:
     if len(reasons) > _REASON_ROWS:
         yield _text(f"{len(reasons) - _REASON_ROWS} more reasons in models.csv", "dim")
     for backend in document["backends"]:
-        rows = [row for row in document["models"] if row["backend"] == backend["name"]]
-        fallbacks = Counter(entry["op"] for row in rows for entry in row["fallbacks"])
-        if fallbacks:
-            ops = ", ".join(op for op, _ in fallbacks.most_common())
+        rows = [row for row in document["fallback_ranking"] if row["backend"] == backend["name"]]
+        if ops := ", ".join(dict.fromkeys(row["op"] for row in rows)):
             yield _text(f"{backend['name']} falls back to the CPU for {ops}")
     verdicts = Counter(row["verdict"] for row in document["verdicts"])
     yield _text(f"Cases: {_tally(verdicts) or 'none'}.")

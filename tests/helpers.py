@@ -33,13 +33,15 @@ def opcov(*arguments, cwd=None, env=None):
     )
 
 
-def check(out, *arguments, **options):
+def check(out, *arguments, guides=False, **options):
     """Run `opcov check`, and return run.json with its models keyed by name, backend and mode."""
-    done = opcov("check", *arguments, "--out", out, **options)
+    done = opcov(
+        "check", *arguments, "--out", out, "--guides" if guides else "--no-guides", **options
+    )
     assert done.returncode == 0, done.stderr
     run = json.loads((out / "run.json").read_text())
     run["by_key"] = {(row["model"], row["backend"], row["mode"]): row for row in run["models"]}
-    return run
+    return run | {"folder": out}
 
 
 def blockers(row):

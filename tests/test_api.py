@@ -25,12 +25,8 @@ def test_check_returns_tables_and_leaves_the_module_alone(tmp_path):
     assert set(run.cases.verdict) == {"ok", "wrong"}
     assert "Sequential" in repr(run)
     run.save(tmp_path)
-    assert {p.name for p in tmp_path.iterdir()} == {
-        "run.json",
-        "ops.csv",
-        "models.csv",
-        "cases.csv",
-    }
+    assert opcov.Run.load(tmp_path).ops.equals(run.ops)
+    assert (tmp_path / "guides" / "Sequential.md").read_text() == run.guide("Sequential")
 
 
 def test_bad_input_raises_opcovs_own_error():

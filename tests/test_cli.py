@@ -25,8 +25,8 @@ def test_version_and_help_load_no_heavy_library():
 
 
 def test_listings():
-    assert all(name in opcov("backends").stdout for name in RECIPES)
-    assert all(name in opcov("models").stdout for name in starter_files())
+    assert set(RECIPES) <= set(opcov("backends").stdout.split())
+    assert set(starter_files()) <= set(opcov("models").stdout.split())
 
 
 @pytest.mark.parametrize(

@@ -43,3 +43,14 @@ def test_every_model_is_unblocked_once_in_a_large_instance():
     names = [f"op{n}" for n in range(60)]
     needs = {f"m{n}": generator.sample(names, generator.randint(1, 5)) for n in range(200)}
     assert sum(entry.models_unblocked for entry in ranked(needs)) == 200
+
+
+def test_weighted_orders_are_the_best_too():
+    generator = random.Random(1)
+    for _ in range(20):
+        needs = {f"m{n}": generator.sample("abcde", generator.randint(1, 3)) for n in range(7)}
+        weights = {model: generator.choice([0, 1, 2, 10]) for model in needs}
+        copies = {(model, n): need for model, need in needs.items() for n in range(weights[model])}
+        triples = [(model, f"{model} {b}", b) for model, need in needs.items() for b in need]
+        order = [entry.blocker for entry in rank(triples, weights)]
+        assert area(order, copies) == max(area(o, copies) for o in itertools.permutations(order))

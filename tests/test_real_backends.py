@@ -72,7 +72,7 @@ MODELS = {
     ),
     "inner_lowering_at_fault": (
         "grid = x.tanh().reshape(1, 1, 2, 2, 3)\n"
-        "return F.grid_sample(x.reshape(1, 1, 3, 2, 2), grid * 3, padding_mode='reflection')",
+        "return F.grid_sample(x.reshape(1, 1, 3, 2, 2), grid * 9, padding_mode='reflection')",
         {("aten.__and__", "wrong", "lowering")},
     ),
 }

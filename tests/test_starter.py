@@ -57,3 +57,9 @@ def test_the_detection_benchmark_runs():
     assert "Caught: wrong epsilon" in printed
     assert "missed" not in printed
     assert "false alarm:" not in printed
+
+
+def test_every_blocker_has_a_repro(report):
+    explanations = [found for row in report[1]["guidance"] for found in row["explanations"]]
+    assert len(explanations) >= len(report[1]["ranking"])
+    assert [found["obstacle"] for found in explanations if not found["repro"]] == []

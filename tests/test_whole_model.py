@@ -88,3 +88,19 @@ def test_amplified_rounding_is_no_failure():
 
     blamed, whole = run(model, sigmoid=one_ulp_up)
     assert (blamed, whole.result) == (set(), "passed")
+
+
+def test_a_step_function_written_through_a_view_is_no_failure():
+    def model(x):
+        hidden = x * 10
+        hidden[:, :2].floor_()
+        return hidden + 1
+
+    assert run(model)[1].result == "passed"
+
+
+def test_noise_on_an_exact_zero_is_no_failure():
+    def model(x):
+        return torch.cat([x.round(), -x.round()]).sum() * 2
+
+    assert run(model, sum=lambda op, x: op(x) + 1e-7)[1].result == "passed"

@@ -155,7 +155,7 @@ class GraphBuilder:
         if step.call.op == operations.SET_DATA:
             step.reshapes.append(next(iter(inputs)))
         for dispatch in log.dispatches:
-            for target in dispatch.written:
+            for _, target in dispatch.written:
                 same = [slot for slot, tensor in inputs.items() if tensor is target]
                 storage = storage_of(target)
                 sharing = [slot for slot, t in inputs.items() if storage_of(t) == storage]

@@ -28,6 +28,10 @@ class Target:
     function: str = "build"
 
 
+def name_of(model: Target | Trace) -> str:
+    return model.name if isinstance(model, Target) else model.model
+
+
 def starter_files() -> dict[str, Path]:
     return {f"{STARTER}:{path.stem}": path for path in sorted(_STARTER_FOLDER.glob("*.json"))}
 
@@ -37,7 +41,7 @@ def resolve(texts: Sequence[str]) -> list[Target | Trace]:
     found: dict[str, tuple[str, Target | Trace]] = {}
     for text in dict.fromkeys(texts or [f"{STARTER}:*"]):
         for model in _resolve_one(text):
-            name = model.name if isinstance(model, Target) else model.model
+            name = name_of(model)
             if name in found and found[name][1] != model:
                 raise OpcovError(
                     f"{found[name][0]} and {text} both give a model named {name!r}. "

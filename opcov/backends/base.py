@@ -12,10 +12,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from opcov.backends import DEVICE_PREFIX
+from opcov.backends import DEVICE_PREFIX, cures
 from opcov.calls.arguments import tensors_in
+from opcov.calls.operations import resolve
 from opcov.names import without_overload
-from opcov.records import Lowering, Settings
+from opcov.records import Cure, Lowering, Settings
 
 _NO_KERNEL = re.compile(r"(?:Could not run|The operator) '(\w+::[\w.]+)'")
 
@@ -43,11 +44,28 @@ class InnerCall:
     declined: bool = False
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """How a script that has no opcov reaches the backend, and where its tests live."""
+
+    device: str
+    imports: tuple[str, ...] = ()
+    set_up: tuple[str, ...] = ()
+    # A context manager that calls must run in.
+    scope: str | None = None
+    test_file: str | None = None
+    test_class: str = "unittest.TestCase"
+
+
 class Adapter:
     """Made in the fork server, where it may import the backend but must not start it."""
 
     # Whether 64-bit tensors become 32-bit ones.
     narrows = False
+    # Entered around each call, inside `running`.
+    overlay: AbstractContextManager[Any] = contextlib.nullcontext()
+    # The kinds of cure that `curing` can try, best first.
+    cure_kinds: tuple[str, ...] = ("twin", "decomposition")
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
@@ -94,7 +112,7 @@ class Adapter:
 
     def intercepting(self, listener: Callable[[InnerCall], None]) -> AbstractContextManager[Any]:
         """Tell the listener of each inner call before it runs."""
-        return _Interceptor(self, listener)
+        return self._overlaid(_Interceptor(self, listener))
 
     def widened(self) -> AbstractContextManager[Any]:
         """Keep 64-bit tensors as they are."""
@@ -118,11 +136,41 @@ class Adapter:
         """What answers for the call `op` as a whole, when no inner call is at fault."""
         return Lowering(label, label)
 
+    def dialect(self) -> Dialect:
+        return Dialect(str(self.device))
+
+    def registration(self, op: str) -> str | None:
+        """Where and how this backend adds a lowering for `op`, as Markdown."""
+        return None
+
+    def curing(self, cure: Cure) -> AbstractContextManager[Any]:
+        """Run calls with the cure in place of the op's lowering."""
+        op = resolve(cure.ops[0])
+        stand_in = cures.twin(op) if cure.kind == "twin" else cures.decomposition(op)
+        return self._overlaid(_Substitute(op, stand_in))
+
+    @contextlib.contextmanager
+    def _overlaid(self, mode: TorchDispatchMode) -> Iterator[None]:
+        self.overlay = mode
+        try:
+            yield
+        finally:
+            del self.overlay
+
     def to_host(self, value: Any) -> Any:
         """Nested values with the backend's tensors downloaded."""
         return tree_map_only(
             torch.Tensor, lambda t: self.download([t])[0] if self.owns(t) else t, value
         )
+
+
+class _Substitute(TorchDispatchMode):
+    def __init__(self, op: Any, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._op, self._function = op, function
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._function if func is self._op else func)(*args, **(kwargs or {}))
 
 
 class _Interceptor(TorchDispatchMode):

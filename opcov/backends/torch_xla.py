@@ -9,7 +9,7 @@ import torch_xla
 import torch_xla.backends
 from torch_xla.debug import metrics
 
-from opcov.backends.base import Adapter, Evidence
+from opcov.backends.base import Adapter, Dialect, Evidence
 from opcov.names import base_name, without_overload
 from opcov.records import Lowering, Settings
 
@@ -68,10 +68,29 @@ class TorchXla(Adapter):
         finally:
             torch_xla._XLAC._xla_set_mat_mul_precision(self.precision)
 
+    def dialect(self) -> Dialect:
+        precision = self.settings.matmul_precision
+        set_up = f"torch_xla.backends.set_mat_mul_precision({precision!r})"
+        return Dialect(
+            "xla",
+            ("torch_xla", "torch_xla.backends") if precision else ("torch_xla",),
+            (set_up,) if precision else (),
+            test_file="test/test_operations.py",
+            test_class="test_utils.XlaTestCase",
+        )
+
+    def registration(self, op: str) -> str:
+        return (
+            f"List `{base_name(op)}` under `full_codegen` in `codegen/xla_native_functions.yaml`. "
+            "Then write its `Lower` in `torch_xla/csrc/ops/ops_lower_fn.cpp`, and its output shape "
+            "in `torch_xla/csrc/ops/ops_xla_shape_fn.cpp`."
+        )
+
     def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
         # Functionalization sends an in-place op to the lowering of its out-of-place twin.
         name = base_name(label)
         name = name if name.endswith("__") else name.removesuffix("_")
         counters = [lowering.id for lowering in evidence.lowerings]
-        own = [lowering.id for lowering in evidence.lowerings if lowering.op == f"aten.{name}"]
+        twins = (f"aten.{name}", f"aten.{name}_")
+        own = [lowering.id for lowering in evidence.lowerings if lowering.op in twins]
         return Lowering(f"xla::{name}", label, ", ".join(own or counters) or None)

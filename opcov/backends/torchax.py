@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from opcov.backends.base import Adapter, Evidence, InnerCall
+from opcov.backends import cures
+from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
 from opcov.calls import operations
 from opcov.calls.arguments import constant
 from opcov.calls.labels import label
 from opcov.names import base_name
-from opcov.records import Kind, Lowering, Settings
+from opcov.records import Cure, Kind, Lowering, Settings
 
 _NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
 # Each compiled program holds memory and several memory mappings, of which a process has 65,530.
@@ -28,6 +29,7 @@ _MAX_COMPILED = 2000
 
 class Torchax(Adapter):
     import_name = "torchax"
+    cure_kinds: tuple[str, ...] = ("twin", "decomposition", "detour")
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -134,6 +136,52 @@ class Torchax(Adapter):
         if not evidence.outermost and label in self._by_op:
             return self._by_op[label]
         return super().implementation(op, label, evidence)
+
+    def dialect(self) -> Dialect:
+        settings = {
+            "jax_enable_x64": not self.narrows,
+            "jax_default_matmul_precision": jax.config.jax_default_matmul_precision,
+        }
+        set_up = tuple(f"jax.config.update({k!r}, {v!r})" for k, v in settings.items() if v)
+        imports = ("jax", self.import_name) if set_up else (self.import_name,)
+        scope = f"{self.import_name}.default_env()"
+        return Dialect("jax", imports, set_up, scope, "test/test_misc.py")
+
+    def registration(self, op: str) -> str:
+        module = importlib.import_module(f"{self.import_name}.ops.jaten")
+        file, lines = _short_path(inspect.getfile(module)), inspect.getsource(module).splitlines()
+        table = "mutation_ops_to_functional"
+        start = next((n for n, line in enumerate(lines, 1) if line.startswith(table)), None)
+        if start and op.endswith("_") and op[:-1] in self._by_op:
+            return (
+                f"Add this entry to `{table}` at `{file}:{start}`:\n\n```python\n"
+                f"torch.ops.{op}: op_base.InplaceOp(torch.ops.{op[:-1]}),\n```"
+            )
+        packet: Any = operations.resolve(op)
+        schema = getattr(packet, packet.overloads()[0])._schema
+        parameters = ", ".join(
+            p.name + (f"={p.default_value!r}" if p.has_default_value() else "")
+            for p in schema.arguments
+        )
+        returns = "a tuple of jax.Arrays" if len(schema.returns) > 1 else "a jax.Array"
+        needs_import = "" if op.startswith("aten.") else f" Import `{op.partition('.')[0]}` first."
+        return (
+            f"Add a function to `{file}`.{needs_import}\n\n```python\n@op(torch.ops.{op})\n"
+            f"def _{op.replace('.', '_')}({parameters}):\n"
+            f"  ...  # Tensors arrive as jax.Arrays. Return {returns}.\n```"
+        )
+
+    @contextlib.contextmanager
+    def curing(self, cure: Cure) -> Iterator[None]:
+        ops, methods = dict(self.env._ops), dict(vars(self._tensor_class))
+        try:
+            for op in cure.ops:
+                cures.register(self.package, cure.kind, op)
+            yield
+        finally:
+            self.env._ops = ops
+            for name in methods.keys() & map(base_name, cure.ops):
+                setattr(self._tensor_class, name, methods[name])
 
     def _describe(self, op: str, function: Any) -> Lowering:
         return self._locate(

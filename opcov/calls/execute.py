@@ -50,6 +50,10 @@ def store(call: Call, outputs: list[Any], slots: MutableMapping[int, Any]) -> No
             slots.setdefault(slot, output)
 
 
+def copy_call(target: int, source: int) -> Call:
+    return Call("torch.Tensor.copy_", [{"tensor": target}, {"tensor": source}])
+
+
 def with_arguments(call: Call, **changes: Callable[[Any], Any]) -> Call:
     """The call with the content under some argument tags changed."""
     kwargs = {key: rewrite(value, changes) for key, value in call.kwargs.items()}

@@ -84,6 +84,11 @@ def _resolve_operator(name: str) -> Callable[..., Any]:
     return getattr(packet, overload) if overload else packet
 
 
+def library_of(name: str) -> str | None:
+    """The module that must be imported for an op outside aten."""
+    return _LIBRARIES.get(name.partition(".")[0], (None,))[0]
+
+
 @functools.cache
 def _names_by_function() -> dict[Any, str]:
     names: dict[Any, str] = {}

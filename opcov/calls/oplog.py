@@ -48,14 +48,14 @@ class Dispatch:
         return self.op.is_view or torch.Tag.inplace_view in self.op.tags
 
     @property
-    def written(self) -> list[torch.Tensor]:
+    def written(self) -> list[tuple[str, torch.Tensor]]:
         names = [
             p.name for p in self.op._schema.arguments if p.alias_info and p.alias_info.is_write
         ]
         # Batch norm updates its statistics although its schema declares no write.
         if self.arguments.get("training") or self.arguments.get("use_input_stats"):
             names += ["running_mean", "running_var"]
-        return tensors_in([self.arguments.get(name) for name in names])
+        return [(name, t) for name in names for t in tensors_in(self.arguments.get(name))]
 
 
 class OpLog(TorchDispatchMode):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opcov.calls.execute import run_on_cpu
+from opcov.calls.execute import copy_call, run_on_cpu
 from opcov.calls.oplog import storage_of
 from opcov.errors import one_line
 from opcov.records import Call, Case, Cause, Lowering, Verdict
@@ -34,13 +34,12 @@ def check_aliasing(backend: Backend, case: Case) -> Verdict:
     reference = write.reference
     if not reference.written:
         raise Uncheckable("the call writes nothing on the CPU")
-    writer = reference.written[0]
+    writer = next(iter(reference.written))
     if write.failed:
         # The write has a case of its own. A plain copy shows what happens once it is fixed.
         source = -1
-        copy = Call("torch.Tensor.copy_", [{"tensor": writer}, {"tensor": source}])
         tensors = {**trial.tensors, source: reference.result.arguments[writer].clone()}
-        trial = replace(trial, call=copy, tensors=tensors)
+        trial = replace(trial, call=copy_call(writer, source), tensors=tensors)
 
     with backend.answering(trial.call, reference.label):
         try:

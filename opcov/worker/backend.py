@@ -67,7 +67,7 @@ class Backend:
         inference = call.grad == "inference"
         devices = self._devices(call)
         mode = torch.inference_mode() if inference else torch.set_grad_enabled(call.grad == "on")
-        with mode, self.adapter.running():
+        with mode, self.adapter.running(), self.adapter.overlay:
             try:
                 returned = invoke(call, slots, devices, seed)
             except Exception as error:

@@ -1,6 +1,7 @@
 """From a failed trial to the piece of the backend that is at fault."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,12 @@ from opcov.worker.trial import Trial
 NARROWING_CURE = (
     "64-bit values do not survive narrowing to 32 bits; --x64 (jax_enable_x64) cures it"
 )
+NARROWING_ADVICE = "Turn on jax_enable_x64 (--x64 in opcov), or keep the model's values in 32 bits."
+_PLACEMENT_ADVICE = "Create the CPU tensor with device=x.device, or register it as a buffer."
+# PyTorch lets these mix CPU tensors with a device's, as it does scalars, so a backend should too.
+_TAKES_HOST_TENSORS = re.compile(
+    r"\.(index|index_put_?|copy_|to|type_as|lstm|gru|rnn_.*|.*_sequence)$"
+)
 _MAX_INNER_CALLS = 200
 
 
@@ -28,16 +35,20 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     reference, trial = failure.reference, failure.reference.trial
     label = reference.label
 
-    def cause(lowering: Lowering, context: str = "") -> tuple[Cause, ...]:
-        return (Cause(lowering, failure.outcome, context + failure.detail),)
+    def cause(lowering: Lowering, context: str, advice: str | None = None) -> tuple[Cause, ...]:
+        return (Cause(lowering, failure.outcome, context + failure.detail, advice),)
 
     if failure.by_narrowing:
-        return cause(Lowering(NARROWING, label), f"{NARROWING_CURE}: ")
+        return cause(Lowering(NARROWING, label), f"{NARROWING_CURE}: ", NARROWING_ADVICE)
     if failure.attempt.in_setup and not trial.views:
         return cause(Lowering("transfer", "aten._to_copy", kind="placement"), "moving an input: ")
     if trial.host and not assess(backend, replace(trial, host=frozenset())).failed:
+        scalars = all(trial.tensors[slot].dim() == 0 for slot in trial.host)
+        advice = None if scalars or _TAKES_HOST_TENSORS.search(label) else _PLACEMENT_ADVICE
         context = "the model mixes a CPU tensor with the backend's: "
-        return cause(Lowering(f"placement:{label}", label, kind="placement"), context)
+        return cause(Lowering(f"placement:{label}", label, kind="placement"), context, advice)
+    if trial.call.op == "torch.Tensor.numpy" and isinstance(failure.attempt.error, TypeError):
+        return cause(Lowering(label, label, kind="placement"), "", "Call .cpu() before .numpy().")
 
     causes = {found.lowering.id: found for found in _inner_causes(backend, failure)}
     if failure.outcome == "missing":

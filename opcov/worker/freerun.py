@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from opcov.calls.execute import run_on_cpu
+from opcov.calls.execute import copy_call, run_on_cpu
 from opcov.calls.graph import Graph, Step, expiring
 from opcov.errors import one_line
 from opcov.records import NARROWING, Cause, Finding, Lowering, Outcome, Stage
 from opcov.worker.backend import Backend
-from opcov.worker.blame import NARROWING_CURE
+from opcov.worker.blame import NARROWING_ADVICE, NARROWING_CURE
 from opcov.worker.lockstep import Plan
 from opcov.worker.structure import unequal
 from opcov.worker.tolerance import as_real, rounding_step
@@ -98,7 +98,18 @@ class FreeRun:
             elif slot not in self._noisy:
                 self._noisy[slot] = self._plain[slot].clone()
             self._makers.pop(slot, None)
-            self._send(slot)
+            if slot in step.writes and index not in self._plan.detoured:
+                self._overwrite(index, slot)
+            else:
+                self._send(slot)
+
+    def _overwrite(self, index: int, slot: int) -> None:
+        """Write the CPU's values in place, so that the tensor's views see them too."""
+        target = self._device[slot]
+        self._send(slot)
+        with self._answering(index):
+            self._backend.call(copy_call(0, 1), {0: target, 1: self._device[slot]})
+        self._device[slot] = target
 
     def _add_noise(self, tensor: torch.Tensor) -> None:
         if is_inexact(tensor):
@@ -137,7 +148,8 @@ class FreeRun:
         context = "each call is right alone, but not the run up to this one"
         if self._backend.adapter.narrows and self._has_doubles and diverged.outcome == "wrong":
             lowering, context = Lowering(NARROWING, lowering.op), NARROWING_CURE
-        cause = Cause(lowering, diverged.outcome, f"{context}: {diverged.detail}")
+        advice = NARROWING_ADVICE if lowering.id == NARROWING else None
+        cause = Cause(lowering, diverged.outcome, f"{context}: {diverged.detail}", advice)
         return Finding(cause, step.call.op, step.site)
 
     def _send(self, slot: int) -> None:

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch._dynamo  # Dispatch modes import it on first use, which each worker would repeat.
@@ -14,11 +15,22 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 from opcov.backends.base import Adapter
 from opcov.calls.graph import Graph
 from opcov.errors import one_line
-from opcov.records import BackendInfo, CaseJob, GraphJob, Settings, Stage, Verdict, WholeModel
+from opcov.records import (
+    BackendInfo,
+    CaseJob,
+    ExplainJob,
+    GraphJob,
+    RemedyJob,
+    ReproJob,
+    Settings,
+    WholeModel,
+)
 from opcov.worker.assess import Uncheckable
 from opcov.worker.backend import Backend
+from opcov.worker.explain import explain, run_script
 from opcov.worker.freerun import FreeRun
 from opcov.worker.lockstep import LockStep
+from opcov.worker.remedies import find_remedy
 from opcov.worker.verdicts import check_case
 
 
@@ -47,11 +59,20 @@ class Checker:
             settings=adapter.effective_settings(),
         )
 
-    def run(self, job: CaseJob | GraphJob, notify: Callable[[Stage], None]) -> Verdict | WholeModel:
+    def run(self, job: object, notify: Callable[[Any], None]) -> Any:
         backend = Backend(self.adapter, notify)
-        if isinstance(job, CaseJob):
-            return check_case(backend, job.case, job.after_crash)
-        return check_whole_model(backend, Graph.load(job.path), job)
+        match job:
+            case CaseJob():
+                return check_case(backend, job.case, job.after_crash)
+            case GraphJob():
+                return check_whole_model(backend, Graph.load(job.path), job)
+            case ExplainJob():
+                return explain(backend, job, notify)
+            case ReproJob():
+                return run_script(job.script)
+            case RemedyJob():
+                return find_remedy(backend, job, notify)
+        raise TypeError(job)
 
 
 def check_whole_model(backend: Backend, graph: Graph, job: GraphJob) -> WholeModel:

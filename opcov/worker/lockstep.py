@@ -31,8 +31,9 @@ _LOOSE = 1e-4
 class Plan:
     """What lock-step learned that a free run must allow for."""
 
-    # Steps whose results come from the CPU.
+    # Steps whose results come from the CPU, and those among them that the backend never ran.
     pinned: set[int] = field(default_factory=set)
+    detoured: set[int] = field(default_factory=set)
     # Steps that round, and so may differ a little between right implementations.
     rounding: set[int] = field(default_factory=set)
     # For each step, the inputs that had to be sent again.
@@ -124,10 +125,13 @@ class LockStep:
                 self._send(slot)
             return False
         self._adopt(index, step, found)
-        loose = _LOOSE < found.judgement.resolution < float("inf")
+        if step.views or step.reshapes:
+            return True
+        rounds = reference.rule.comparison != "exact"
+        loose = rounds and found.judgement.resolution > _LOOSE
         if loose or found.outcome == "imprecise" or reference.is_discrete:
             self.plan.pinned.add(index)
-        elif reference.rule.comparison != "exact":
+        elif rounds:
             self.plan.rounding.add(index)
         return True
 
@@ -148,6 +152,7 @@ class LockStep:
 
     def _run_on_cpu_alone(self, index: int, step: Step) -> None:
         self.plan.pinned.add(index)
+        self.plan.detoured.add(index)
         run_on_cpu(step.call, self._mirror, index)
         for slot in dict.fromkeys((*step.call.outputs, *step.writes, *step.reshapes)):
             if slot is not None:

@@ -31,8 +31,13 @@ class Reference:
         self.rule = rules.rule_for(log.dispatches, drew)
         self.label = label(call.op, log.dispatches)
 
-        targets = {storage_of(t) for dispatch in log.dispatches for t in dispatch.written}
-        self.written = [slot for slot in call.inputs if storage_of(slots[slot]) in targets]
+        targets = {storage_of(t): name for d in log.dispatches for name, t in d.written}
+        # The arguments that the call writes, with the names that they go by in reports.
+        self.written: dict[int, str] = {}
+        for number, slot in enumerate(call.inputs):
+            if name := targets.get(storage_of(slots[slot])):
+                is_telling = name != "self" and name not in self.written.values()
+                self.written[slot] = name if is_telling else str(number)
         positions = [i for i, o in enumerate(self.result.outputs) if isinstance(o, torch.Tensor)]
         self.output_slots = dict(zip(positions, call.outputs, strict=False))
 
@@ -58,8 +63,8 @@ class Reference:
             found = dict(list(found.items())[:1])
         if self.undefined is not None:
             found = {name: value.masked_fill(self.undefined, 0) for name, value in found.items()}
-        for slot in self.written:
-            found[f"argument {call.inputs.index(slot)} afterwards"] = result.arguments[slot]
+        for slot, name in self.written.items():
+            found[f"argument {name} afterwards"] = result.arguments[slot]
         return found
 
     @cached_property

@@ -1,0 +1,85 @@
+"""Stand-ins for a broken lowering. This is copied into workaround.py, so it imports no opcov."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._refs  # Registers most of the decompositions.
+from torch.utils._pytree import tree_map, tree_map_only
+
+# Their second result, the sequence lengths, belongs on the CPU.
+_HOST_LENGTHS = ("_pack_padded_sequence", "_pad_packed_sequence")
+
+
+def twin(op: Any) -> Callable[..., Any]:
+    """An in-place op, as its out-of-place form and a copy."""
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"))
+    functional = getattr(packet, op._overloadname)
+    return lambda target, *args, **kwargs: target.copy_(functional(target, *args, **kwargs))
+
+
+def decomposition(op: Any) -> Callable[..., Any]:
+    """An op, in terms of other ops, as PyTorch defines it."""
+    return torch._decomp.decomposition_table[op]
+
+
+def detour(torchax: Any, function: Any) -> Callable[..., Any]:
+    """A function of torchax tensors that runs on the CPU."""
+    env = torchax.default_env()
+
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(args, kwargs, widen=False)
+        except (RuntimeError, IndexError):
+            # PyTorch wants 64-bit indices, which these were before JAX narrowed them.
+            return run(args, kwargs, widen=True)
+
+    def run(args: Any, kwargs: Any, widen: bool) -> Any:
+        moved = []
+
+        def to_cpu(value: Any) -> Any:
+            if isinstance(value, torch.device):
+                return torch.device("cpu")
+            if not hasattr(value, "_env"):
+                return value
+            copy = env.j2t_copy(value.jax()).clone()
+            copy = copy.long() if widen and copy.dtype == torch.int32 else copy
+            moved.append((value, copy, copy.clone()))
+            return copy
+
+        def to_jax(tensor: torch.Tensor) -> Any:
+            originals = [original for original, copy, _ in moved if copy is tensor]
+            return originals[0] if originals else env.to_xla(tensor)
+
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            args, kwargs = tree_map(to_cpu, (args, kwargs))
+            returned = function(*args, **kwargs)
+            written = [
+                (original, env.to_xla(copy))
+                for original, copy, before in moved
+                if not torch.allclose(copy, before, 0, 0, equal_nan=True)
+            ]
+            result = tree_map_only(torch.Tensor, to_jax, returned)
+        for original, values in written:
+            original.copy_(values)
+        if function.__name__.partition(".")[0] in _HOST_LENGTHS:
+            return result[0], returned[1]
+        return result
+
+    return on_cpu
+
+
+def register(torchax: Any, kind: str, name: str) -> None:
+    """Put a stand-in in place of `name`: `aten.op.overload`, or a function under `torch`."""
+    path = name.split(".")
+    op = functools.reduce(getattr, path[1:] if path[0] == "torch" else ["ops", *path], torch)
+    makers = {"twin": twin, "decomposition": decomposition}
+    stand_in = makers[kind](op) if kind in makers else detour(torchax, op)
+    env = torchax.default_env()
+    if path[1] == "Tensor" and path[2] in vars(torchax.tensor.Tensor):
+        setattr(torchax.tensor.Tensor, path[2], stand_in)
+    else:
+        # Only as a view op does it get slices as they are, and so can write through them.
+        env.override_op_definition(op, stand_in, is_view_op=kind != "decomposition")

@@ -1,0 +1,67 @@
+"""Where a run's files lie in its output folder, and the look-ups that reports share."""
+
+import hashlib
+import re
+from collections import Counter
+from functools import cached_property
+
+from opcov.files import file_stem
+from opcov.runfile import Row
+
+WORKAROUND = "workaround.py"
+
+
+class Layout:
+    def __init__(self, document: Row) -> None:
+        self.document = document
+
+    @cached_property
+    def guides(self) -> dict[str, str]:
+        """Each model's guide. Some file systems ignore case, so names must differ in more."""
+        stems = {trace["model"]: file_stem(trace["model"]) for trace in self.document["traces"]}
+        counts = Counter(stem.casefold() for stem in stems.values())
+        return {
+            model: f"guides/{stem}{f'-{_digest(model)}' if counts[stem.casefold()] > 1 else ''}.md"
+            for model, stem in stems.items()
+        }
+
+    @cached_property
+    def guidance(self) -> dict[tuple[str, str], Row]:
+        return {(row["backend"], row["id"]): row for row in self.document["guidance"]}
+
+    @cached_property
+    def ranks(self) -> dict[tuple[str, str, str], Row]:
+        return {(row["backend"], row["mode"], row["id"]): row for row in self.document["ranking"]}
+
+    @cached_property
+    def verdicts(self) -> dict[tuple[str, str], Row]:
+        return {(row["backend"], row["case"]): row for row in self.document["verdicts"]}
+
+    @cached_property
+    def repros(self) -> dict[tuple[str, str, str], str]:
+        """The file of each repro, by backend, blocker id and case."""
+        ops = {(row["backend"], row["id"]): row["op"] for row in self.document["ranking"]}
+        files = {}
+        for (backend, blocker), row in self.guidance.items():
+            name = re.sub(r"\W+", "_", f"{backend[:20]}_{ops[backend, blocker][:60]}", flags=re.A)
+            for case in (found["case"] for found in row["explanations"] if found["repro"]):
+                files[backend, blocker, case] = (
+                    f"repro/{name}_{_digest(backend + blocker + case)}.py"
+                )
+        return files
+
+    def explanation(self, backend: str, blocker: Row) -> Row | None:
+        """The explanation nearest to how this model meets the blocker, with a repro if any has."""
+        own = {case for call in blocker["calls"] for case in call["cases"]}
+        ops = {self.verdicts[backend, case]["op"] for case in own}
+
+        def distance(found: Row) -> tuple[bool, bool, bool]:
+            op = self.verdicts[backend, found["case"]]["op"]
+            return not found["repro"], found["case"] not in own, op not in ops
+
+        found = self.guidance.get((backend, blocker["id"]), {}).get("explanations", [])
+        return min(found, key=distance, default=None)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:6]

@@ -1,0 +1,97 @@
+"""report.html: one file that needs no network."""
+
+from collections import Counter, defaultdict
+from importlib.resources import files
+from itertools import accumulate
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from opcov.reports.layout import Layout
+from opcov.runfile import Row, by_view
+
+_ASSETS = files("opcov.reports")
+# For each op, the page holds its failing cases and this many of those nearest their tolerance.
+_CASES_PER_OP = 50
+_FAILING_PER_OP = 200
+
+
+def page(layout: Layout) -> str:
+    document = layout.document
+    ranking, verdicts = by_view(document["ranking"]), by_view(document["verdicts"])
+    fallbacks = by_view(document["fallback_ranking"])
+    views = [
+        _view(layout, key, models, ranking.get(key, []), verdicts.get(key, []))
+        | {"fallbacks": fallbacks.get(key, [])}
+        for key, models in by_view(document["models"]).items()
+    ]
+    traces = [
+        trace | {"guide": quote(layout.guides[trace["model"]])} for trace in document["traces"]
+    ]
+    environment = jinja2.Environment(autoescape=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    assets = {name: (_ASSETS / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
+    data = {"views": views, "backends": document["backends"], "traces": traces}
+    template = environment.from_string(assets["html"])
+    return template.render(data=data, version=document["opcov"], css=assets["css"], js=assets["js"])
+
+
+def _view(
+    layout: Layout, key: tuple[str, str], models: list[Row], ranking: list[Row], verdicts: list[Row]
+) -> dict[str, Any]:
+    statuses = Counter(model["status"] for model in models)
+    # A model that also has unchecked calls becomes incomplete, not ready.
+    last_fix = Counter(
+        max(layout.ranks[(*key, blocker["id"])]["rank"] for blocker in model["blockers"])
+        for model in models
+        if model["blockers"] and not model["unchecked"]
+    )
+    steps = [last_fix[row["rank"]] for row in ranking if not row["advice"]]
+    return {
+        "backend": key[0],
+        "mode": key[1],
+        "statuses": statuses,
+        "curve": list(accumulate(steps, initial=statuses["ready"])),
+        "ranking": ranking,
+        "models": [
+            {
+                name: model[name]
+                for name in ("model", "status", "reason", "whole_model", "unchecked")
+            }
+            | {"blockers": {blocker["id"]: blocker["verdict"] for blocker in model["blockers"]}}
+            for model in models
+        ],
+        "ops": _ops(verdicts),
+    }
+
+
+def _ops(verdicts: list[Row]) -> list[Row]:
+    by_op = defaultdict(list)
+    for row in verdicts:
+        by_op[row["op"]].append(row)
+    ops = []
+    for op, rows in by_op.items():
+        rows.sort(key=lambda row: (row["verdict"] == "ok", -(row["margin"] or 0)))
+        counts = Counter(row["verdict"] for row in rows)
+        shown = rows[: min(len(rows) - counts["ok"], _FAILING_PER_OP) + _CASES_PER_OP]
+        ops.append(
+            {
+                "op": op,
+                "counts": counts,
+                "total": len(rows),
+                "models": len({model for row in rows for model in row["models"]}),
+                "margin": max((r["margin"] for r in rows if r["margin"] is not None), default=None),
+                "cases": [
+                    [
+                        r["call"],
+                        r["verdict"],
+                        r["margin"],
+                        r["rule"],
+                        "; ".join(filter(None, (r["detail"], *r["notes"]))),
+                    ]
+                    for r in shown
+                ],
+            }
+        )
+    return ops
