@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("targets", nargs="*", default=MODELS.split())
     parser.add_argument("--backend", default="torchax")
     arguments = parser.parse_args()
-    backend, options = resolve_backend(arguments.backend), Options(modes=("eager",))
+    backend, options = resolve_backend(arguments.backend), Options(modes=("eager",), guides=False)
     targets = [target for target in resolve(arguments.targets) if isinstance(target, Target)]
     rows = run_check(targets, [backend], options).document["models"]
     with (

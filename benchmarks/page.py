@@ -1,0 +1,53 @@
+"""Time the rendering of a large run, and the opening of its page in headless Chromium.
+
+    python benchmarks/page.py opcov-out
+
+The stored run's models and cases are repeated under new names, up to the size of TorchBench.
+"""
+
+import math
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from opcov import Run
+from opcov.planning import with_rankings
+from opcov.runfile import Row, read_run
+
+MODELS, CASES, OPS = 104, 44_000, 250
+
+
+def enlarged(document: Row) -> Row:
+    def repeated(table: str, times: int) -> list[Row]:
+        rows = document[table]
+        return [row | {"model": f"{row['model']}-{n}"} for n in range(times) for row in rows]
+
+    copies, verdicts = math.ceil(MODELS / len(document["traces"])), document["verdicts"]
+    extra = [
+        verdicts[n % len(verdicts)] | {"case": str(n), "op": f"op{n % OPS}"} for n in range(CASES)
+    ]
+    tables = {name: repeated(name, copies) for name in ("traces", "models")}
+    return with_rankings(document | tables | {"verdicts": verdicts + extra}, {})
+
+
+def main(stored: Path) -> None:
+    document = enlarged(read_run(stored))
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        start = time.perf_counter()
+        Run(document).save(folder)
+        rendered, path = time.perf_counter() - start, Path(folder, "report.html")
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        start = time.perf_counter()
+        page.goto(path.as_uri())
+        page.screenshot()
+        opened, size = time.perf_counter() - start, path.stat().st_size
+    print(f"{len(document['traces'])} models and {len(document['verdicts']):,} cases")
+    print(f"rendered in {rendered:.1f} s; the {size / 1e6:.1f} MB page opens in {opened:.2f} s")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
