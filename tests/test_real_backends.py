@@ -3,8 +3,10 @@
 Every expectation was confirmed by running the model on the backend.
 """
 
+import re
+
 import pytest
-from helpers import blockers, check, write_model
+from helpers import CASES, blockers, check, write_model
 
 READY = set()
 
@@ -140,3 +142,13 @@ def test_torch_xla_shares_memory_and_keeps_64_bits(files, tmp_path):
     run = check(tmp_path, *(files[n] for n in ON_TORCH_XLA), unstable, "--backend", "torch_xla")
     assert {(row["status"], row["whole_model"]) for row in run["models"]} == {("ready", "passed")}
     assert run["by_key"]["unstable", "torch_xla", "eager"]["verdicts"]["imprecise"] == 1
+
+
+def test_one_missing_op_does_not_hide_the_next_inside_a_composite(torchax_checkout, tmp_path):
+    lowerings = torchax_checkout / "torchax" / "ops" / "jaten.py"
+    source = re.sub(r"  torch.ops.aten.(sigmoid|tanh)_: .*\n", "", lowerings.read_text())
+    lowerings.write_text(source)
+    env = {"PYTHONPATH": str(torchax_checkout)}
+    run = check(tmp_path / "out", CASES / "sequence_tagger.py", "--mode", "eager", env=env)
+    missing = {("aten.sigmoid_", "missing", "lowering"), ("aten.tanh_", "missing", "lowering")}
+    assert blockers(run["models"][0]) == missing

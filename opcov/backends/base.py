@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -148,6 +148,10 @@ class Adapter:
         op = resolve(cure.ops[0])
         stand_in = cures.twin(op) if cure.kind == "twin" else cures.decomposition(op)
         return self._overlaid(_Substitute(op, stand_in))
+
+    def bypassing(self, ops: Collection[str]) -> AbstractContextManager[Any] | None:
+        """Run some aten ops on the CPU wherever they are reached, if the backend allows that."""
+        return None
 
     @contextlib.contextmanager
     def _overlaid(self, mode: TorchDispatchMode) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Stand-ins for a broken lowering. This is copied into workaround.py, so it imports no opcov."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -44,22 +45,22 @@ def detour(torchax: Any, function: Any) -> Callable[..., Any]:
                 return torch.device("cpu")
             if not hasattr(value, "_env"):
                 return value
-            copy = env.j2t_copy(value.jax()).clone()
-            copy = copy.long() if widen and copy.dtype == torch.int32 else copy
-            moved.append((value, copy, copy.clone()))
-            return copy
+            host = torchax.ops.mappings.j2t(value.jax()).clone()
+            host = host.long() if widen and host.dtype == torch.int32 else host
+            moved.append((value, host, host.clone()))
+            return host
 
         def to_jax(tensor: torch.Tensor) -> Any:
-            originals = [original for original, copy, _ in moved if copy is tensor]
+            originals = [original for original, host, _ in moved if host is tensor]
             return originals[0] if originals else env.to_xla(tensor)
 
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             args, kwargs = tree_map(to_cpu, (args, kwargs))
             returned = function(*args, **kwargs)
             written = [
-                (original, env.to_xla(copy))
-                for original, copy, before in moved
-                if not torch.allclose(copy, before, 0, 0, equal_nan=True)
+                (original, env.to_xla(host))
+                for original, host, before in moved
+                if not torch.allclose(host, before, 0, 0, equal_nan=True)
             ]
             result = tree_map_only(torch.Tensor, to_jax, returned)
         for original, values in written:
@@ -80,6 +81,8 @@ def register(torchax: Any, kind: str, name: str) -> None:
     env = torchax.default_env()
     if path[1] == "Tensor" and path[2] in vars(torchax.tensor.Tensor):
         setattr(torchax.tensor.Tensor, path[2], stand_in)
-    else:
-        # Only as a view op does it get slices as they are, and so can write through them.
-        env.override_op_definition(op, stand_in, is_view_op=kind != "decomposition")
+        return
+    entry = env._ops[op] = copy.copy(next(iter(env._ops.values())))
+    entry.torch_op, entry.func, entry.is_jax_function, entry.needs_env = op, stand_in, False, False
+    # Only as a view op does it get slices as they are, and so can write through them.
+    entry.is_view_op = kind != "decomposition"

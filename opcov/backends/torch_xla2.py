@@ -8,8 +8,8 @@ from opcov.records import Settings
 
 class TorchXla2(Torchax):
     import_name = "torch_xla2"
-    # This release cannot replace a lowering at run time.
-    cure_kinds = ()
+    # workaround.py is for torchax alone, so a detour would be of no use to offer.
+    cure_kinds = ("twin", "decomposition")
 
     def __init__(self, name: str, settings: Settings) -> None:
         # Otherwise the import starts JAX, whose threads do not survive a fork.

@@ -5,7 +5,7 @@ import functools
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -170,6 +170,13 @@ class Torchax(Adapter):
             f"def _{op.replace('.', '_')}({parameters}):\n"
             f"  ...  # Tensors arrive as jax.Arrays. Return {returns}.\n```"
         )
+
+    def bypassing(self, ops: Collection[str]) -> Any:
+        packets: dict[str, Any] = {op: operations.resolve(op) for op in ops}
+        overloads = [
+            f"{op}.{name}" for op, packet in packets.items() for name in packet.overloads()
+        ]
+        return self.curing(Cure("detour", (*packets, *overloads)))
 
     @contextlib.contextmanager
     def curing(self, cure: Cure) -> Iterator[None]:

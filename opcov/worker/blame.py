@@ -50,11 +50,38 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     if trial.call.op == "torch.Tensor.numpy" and isinstance(failure.attempt.error, TypeError):
         return cause(Lowering(label, label, kind="placement"), "", "Call .cpu() before .numpy().")
 
-    causes = {found.lowering.id: found for found in _inner_causes(backend, failure)}
-    if failure.outcome == "missing":
-        missing = own_cause(backend, failure)
-        causes.setdefault(missing.lowering.id, missing)
-    return tuple(causes.values()) or (own_cause(backend, failure),)
+    return _causes_within(backend, failure) or (own_cause(backend, failure),)
+
+
+def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
+    """The faulty inner calls of a composite. One that raises is bypassed, to see what it hides."""
+    causes: dict[str, Cause] = {}
+    with contextlib.ExitStack() as bypasses:
+        while True:
+            found = list(_inner_causes(backend, failure))
+            if failure.outcome == "missing":
+                found.append(own_cause(backend, failure))
+            fresh = [
+                cause for cause in found if causes.setdefault(cause.lowering.id, cause) is cause
+            ]
+            ops = {cause.lowering.op for cause in fresh} - {failure.reference.label}
+            if (
+                failure.attempt.error is None
+                or not ops
+                or not all(op.startswith("aten.") for op in ops)
+            ):
+                break
+            try:
+                bypass = backend.adapter.bypassing(ops)
+            except operations.UnknownOperation:
+                break
+            if bypass is None:
+                break
+            bypasses.enter_context(bypass)
+            failure = assess(backend, failure.reference.trial)
+            if not failure.failed:
+                break
+    return tuple(causes.values())
 
 
 def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
