@@ -46,6 +46,7 @@ class BackendChecker:
     def __init__(self, spec: BackendSpec, options: Options, scratch: Path) -> None:
         self._spec = spec
         self._options = options
+        self._order_matters = False
         self._server = Server(scratch)
         workers = options.worker_count()
         self._pool = Pool(
@@ -70,6 +71,7 @@ class BackendChecker:
         if info.platform != "cpu" and self._options.workers is None:
             # An accelerator may admit only one process.
             self._pool.limits = replace(self._pool.limits, workers=1)
+        self._order_matters = info.order_matters
         return replace(info, name=self._spec.label)
 
     def check(self, models: Sequence[Traced]) -> Checked:
@@ -100,19 +102,24 @@ class BackendChecker:
 
     def _check_cases(self, cases: Iterable[Case]) -> dict[str, Verdict]:
         batches = _batches(cases)
-        verdicts, crashed = {}, []
+        verdicts, doubted = {}, []
         with progress(f"{self._spec.label} cases", sum(map(len, batches))) as advance:
             for done in self._pool.run(batches):
                 verdicts[done.job.case.id] = _verdict(done)
                 if isinstance(done.result, Lost) and done.result.how != "timeout":
-                    crashed.append(replace(done.job, after_crash=True))
+                    doubted.append(replace(done.job, after_crash=True))
+                elif self._order_matters and verdicts[done.job.case.id].outcome in (
+                    "wrong",
+                    "error",
+                ):
+                    doubted.append(done.job)
                 advance()
             # An earlier case may have damaged or filled the worker, so ask a fresh one.
-            for done in self._pool.run([[job] for job in crashed], single_use=True):
+            for done in self._pool.run([[job] for job in doubted], single_use=True):
                 verdict = _verdict(done)
-                if not isinstance(done.result, Lost):
+                if verdict.outcome != verdicts[done.job.case.id].outcome:
                     verdict = replace(
-                        verdict, notes=(*verdict.notes, "a first try lost its worker")
+                        verdict, notes=(*verdict.notes, "it failed after other cases")
                     )
                 verdicts[done.job.case.id] = verdict
         return verdicts
@@ -132,20 +139,20 @@ class BackendChecker:
                 owners[graph] = (traced.trace.model, mode)
                 jobs.append(GraphJob(graph, frozenset(bad)))
 
-        lost = []
+        again = []
         with progress(f"{self._spec.label} whole models", len(jobs)) as advance:
             for done in self._pool.run([job] for job in jobs):
-                if isinstance(done.result, Lost):
-                    lost.append(done.job)
+                if isinstance(done.result, Lost) or (self._order_matters and done.result.findings):
+                    again.append(done.job)
                 else:
                     results[owners[done.job.path]] = done.result
                     advance()
-            for job in lost:
-                results[owners[job.path]] = self._check_fatal_model(job)
+            for job in again:
+                results[owners[job.path]] = self._check_afresh(job)
                 advance()
         return results
 
-    def _check_fatal_model(self, job: GraphJob) -> WholeModel:
+    def _check_afresh(self, job: GraphJob) -> WholeModel:
         """Start again in a fresh worker, each time with one more fatal call on the CPU."""
         findings: list[Finding] = []
         while True:

@@ -213,6 +213,8 @@ class BackendInfo:
     platform: str
     libraries: dict[str, str]
     settings: dict[str, Any]
+    # Whether what a worker ran before can change a result.
+    order_matters: bool = False
 
 
 @dataclass(frozen=True)

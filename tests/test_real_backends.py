@@ -152,3 +152,11 @@ def test_one_missing_op_does_not_hide_the_next_inside_a_composite(torchax_checko
     run = check(tmp_path / "out", CASES / "sequence_tagger.py", "--mode", "eager", env=env)
     missing = {("aten.sigmoid_", "missing", "lowering"), ("aten.tanh_", "missing", "lowering")}
     assert blockers(run["models"][0]) == missing
+
+
+def test_a_verdict_on_torch_xla_does_not_depend_on_other_models(tmp_path):
+    bodies = {f"draws{n}": f"return x.new_empty({n}, 5).exponential_()" for n in (2, 3)}
+    bodies["far_tail"] = "return torch.special.ndtr(x * 0.01 - 9)"
+    files = [write_model(tmp_path, name, body) for name, body in bodies.items()]
+    run = check(tmp_path, *files, "--backend", "torch_xla", "--mode", "eager", "--workers", 1)
+    assert [row["blockers"] for row in run["models"]] == [[], [], []]

@@ -62,6 +62,8 @@ class Adapter:
 
     # Whether 64-bit tensors become 32-bit ones.
     narrows = False
+    # Whether what a worker ran before can change a result, so that failures need a fresh one.
+    order_matters = False
     # Entered around each call, inside `running`.
     overlay: AbstractContextManager[Any] = contextlib.nullcontext()
     # The kinds of cure that `curing` can try, best first.

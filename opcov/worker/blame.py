@@ -58,7 +58,10 @@ def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     causes: dict[str, Cause] = {}
     with contextlib.ExitStack() as bypasses:
         while True:
-            found = list(_inner_causes(backend, failure))
+            found = list(_inner_causes(backend, failure))[::-1]
+            if backend.adapter.order_matters:
+                # The first fault may have left the worker in a state that fails the later calls.
+                found = found[:1]
             if failure.outcome == "missing":
                 found.append(own_cause(backend, failure))
             fresh = [
@@ -172,6 +175,6 @@ def _as_trial(inner: InnerCall) -> Trial:
         # PyTorch rejects these arguments too, so the fault lies with whoever made them.
         raise Uncheckable from error
     outputs = tuple(range(len(tensors), len(tensors) + len(tensors_in(returned))))
-    # Further outputs, such as saved statistics, are mostly dropped by the composite.
-    unread = outputs[1:] if isinstance(returned, tuple) else ()
+    # The composite mostly drops further outputs, such as saved statistics, and its temporaries.
+    unread = (*tensors, *(outputs[1:] if isinstance(returned, tuple) else ()))
     return replace(trial, call=replace(trial.call, outputs=outputs, unread=unread))

@@ -57,6 +57,7 @@ class Checker:
             platform=adapter.platform,
             libraries={library.__name__: str(library.__version__) for library in adapter.libraries},
             settings=adapter.effective_settings(),
+            order_matters=adapter.order_matters,
         )
 
     def run(self, job: object, notify: Callable[[Any], None]) -> Any:

@@ -54,13 +54,15 @@ class Reference:
             for position in range(count)
             if self.is_read(position)
         }
-        if self.rule.form and _same_shapes(result.outputs, self.result.outputs):
-            dispatch = rules.working(self.dispatches)[0]
-            found = self.rule.form(call.op, dispatch, result.outputs)
+        if self.rule.form:
+            # Only an output that the model never reads can have another shape here.
+            pairs = zip(result.outputs, self.result.outputs, strict=True)
+            outputs = [
+                got if getattr(got, "shape", None) == own.shape else own for got, own in pairs
+            ]
+            found = self.rule.form(call.op, rules.working(self.dispatches)[0], outputs)
             if self.rule.comparison == "exact" and count == 2 and not self.is_read(1):
                 found = {"values": found["values"]}
-        elif self.rule.form and count == 2:
-            found = dict(list(found.items())[:1])
         if self.undefined is not None:
             found = {name: value.masked_fill(self.undefined, 0) for name, value in found.items()}
         for slot, name in self.written.items():
@@ -124,11 +126,6 @@ def _run(
     result = Result.of(returned, {slot: slots[slot] for slot in trial.call.inputs})
     result.outputs = [densified(output) for output in result.outputs]
     return result
-
-
-def _same_shapes(outputs: list[Any], expected: list[Any]) -> bool:
-    shapes = [getattr(output, "shape", None) for output in outputs]
-    return shapes == [getattr(output, "shape", None) for output in expected]
 
 
 def output_name(position: int, count: int) -> str:

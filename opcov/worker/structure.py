@@ -52,7 +52,8 @@ def differences(reference: Reference, result: Result, narrows: bool) -> Iterator
         if problem is None and slot not in reference.written and not same_values(wanted, found):
             problem = "its values changed, and PyTorch leaves them alone"
         if problem:
-            yield Difference(f"argument {number} afterwards: {problem}", slot not in call.unread)
+            matters = slot in reference.written or slot not in call.unread
+            yield Difference(f"argument {number} afterwards: {problem}", matters)
 
 
 def narrowings(reference: Reference, result: Result) -> list[str]:

@@ -16,6 +16,8 @@ BLIND_FLOOR = 64
 # Magnitudes from here up, if far above all the others, are mask values with a scale of their own.
 _MASK_FROM = 1e3
 _MASK_GAP = 8
+# The CPU error at which a result counts as lost, and the input size by which such tails are flat.
+_LOST, _TAIL = 1e-2, 10
 
 
 def rounding_step(dtype: torch.dtype) -> float:
@@ -68,6 +70,12 @@ def conditioning(reference: Reference, name: str, size: torch.Tensor, step: floa
     if reference.rule.comparison == "elementwise":
         # The smaller side is taken so that a step, as in `round`, excuses nothing.
         slopes = [torch.minimum(*map(shift, pair)) for pair in _nudged_one_by_one(reference, step)]
+        lost = (as_real(reference.expected[name]) - exact).abs().max() >= _LOST * size.max()
+        if lost:
+            # The CPU has cancelled its result away too, as far in the tail of `ndtr` or `gelu`.
+            inputs = (as_real(t).nan_to_num(0, 0, 0) for t in doubled.tensors.values() if t.numel())
+            largest_input = max((float(t.abs().max()) for t in inputs), default=0)
+            slopes.append(torch.full_like(exact, step * min(largest_input, _TAIL)))
         return CPU_FACTOR * sum(slopes, torch.zeros_like(exact))
     generator = torch.Generator().manual_seed(0)
 
