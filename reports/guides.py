@@ -116,12 +116,11 @@ def _fix(layout: Layout, backend: str, blocker: Row) -> Iterator[str]:
     if blocker["advice"]:
         yield f"No lowering can fix this. {blocker['advice']}"
         return
-    if blocker["verdict"] == "missing":
-        if remedy.get("schemas"):
-            yield "The op's schema:\n\n" + "\n".join(f"- {code(s)}" for s in remedy["schemas"])
-        yield remedy.get("registration") or "Register a kernel for it with `torch.library.impl`."
-    else:
+    if blocker["verdict"] != "missing":
         yield _location(layout, backend, blocker)
+    if remedy.get("schemas"):
+        yield "The op's schema:\n\n" + "\n".join(f"- {code(s)}" for s in remedy["schemas"])
+        yield remedy["registration"] or "Register a kernel for it with `torch.library.impl`."
     if blocker["kind"] == "aliasing":
         yield _ALIASING
     if remedy.get("cure"):
@@ -129,7 +128,9 @@ def _fix(layout: Layout, backend: str, blocker: Row) -> Iterator[str]:
 
 
 def _location(layout: Layout, backend: str, blocker: Row) -> str:
-    source = blocker["source"]
+    source = blocker["source"] or (blocker["id"] if blocker["id"].startswith("xla::") else None)
+    if source is None and not backend.startswith(("torchax", "torch_xla2")):
+        return f"This backend does not report where it implements {code(blocker['op'])}."
     if source is None:
         return (
             f"No one lowering is at fault: PyTorch builds {code(blocker['op'])} from other calls, "

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from opcov.calls import recipes
 from opcov.calls.arguments import Unsupported, short_name
 from opcov.errors import one_line
 from opcov.records import ExplainJob, Explanation, Tried
@@ -27,6 +28,7 @@ _SHRINK_RUNS = 24
 _RUNS = 56
 # A tensor this small is as short to write out as a pattern.
 _TINY = 6
+_STRUCTURED = 64
 _REPAIRABLE = 10_000
 
 
@@ -131,8 +133,11 @@ class _Search:
     def _simplify_values(self) -> list[str]:
         """Put patterns in place of the values that do not matter, and describe those that do."""
         triggers = []
+        is_structured = recipes.STRUCTURED.search(self._trial.call.op)
         for slot, tensor in list(self._trial.tensors.items()):
-            if not is_inexact(tensor) or tensor.numel() == 0:
+            # A pattern is no box or symmetric matrix, and a right fix might treat it differently.
+            keeps_structure = is_structured and tensor.numel() <= _STRUCTURED
+            if not is_inexact(tensor) or tensor.numel() == 0 or keeps_structure:
                 continue
             passes = False
             for pattern in source.PATTERNS:

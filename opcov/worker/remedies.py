@@ -23,7 +23,8 @@ def find_remedy(backend: Backend, job: RemedyJob, notify: Callable[[Remedy], Non
     lowering = job.cause.lowering
     remedy = Remedy()
     with contextlib.suppress(operations.UnknownOperation):
-        if job.cause.verdict == "missing":
+        # Only a blocker with no implementation of its own goes by its op's name.
+        if lowering.id == lowering.op and not lowering.op.startswith("torch."):
             packet: Any = operations.resolve(lowering.op)
             schemas = [str(getattr(packet, name)._schema) for name in packet.overloads()]
             remedy = Remedy(tuple(schemas[:_SCHEMAS]), backend.adapter.registration(lowering.op))
