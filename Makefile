@@ -9,7 +9,7 @@ report: .venv/report.stamp
 	$(BIN)/opcov check
 
 test: backends
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ BROKEN_FILES = {
     ),
     "exits": ("import sys\nsys.exit(3)", "SystemExit"),
     "aborts": ("import os\nos.abort()", "SIGABRT"),
-    "never_built": ("import time\ntime.sleep(600)", "no answer in 10 s"),
+    "never_built": ("import time\ntime.sleep(600)", "no answer in 20 s"),
 }
 
 
@@ -33,7 +33,7 @@ def run(tmp_path_factory):
     write_model(folder, "bad_forward", "return x @ x")
     for name, (source, _) in BROKEN_FILES.items():
         (folder / f"{name}.py").write_text(source)
-    limits = ("--timeout", 8, "--trace-timeout", 10, "--memory", 2)
+    limits = ("--timeout", 20, "--trace-timeout", 20, "--memory", 2)
     options = ("--backend", "faulty", "--mode", "eager", *limits)
     return check(folder / "out", *sorted(folder.glob("*.py")), *options, env=PLUGIN)
 
