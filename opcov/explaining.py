@@ -22,7 +22,8 @@ from opcov.reports.progress import progress
 # For each blocker: how many different calls get a repro, and how many cases a cure must pass.
 _REPROS = 3
 _CURE_CASES = 40
-_RESTARTS = 30
+# A search that keeps losing its worker is not resumed after this many steps.
+_RESUMABLE_STEPS = 60
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _take(done: Done, guidance: Guidance) -> ExplainJob | None:
         return None
     fatal = Tried(True if job.cause.verdict == "crash" else None)
     known = (*job.known, *(note for note in done.notes if isinstance(note, Tried)), fatal)
-    goes_on = result.how == "crash" and len(known) <= 2 * _RESTARTS
+    goes_on = result.how == "crash" and len(known) <= _RESUMABLE_STEPS
     return replace(job, known=known, search=goes_on)
 
 

@@ -48,7 +48,11 @@ def file_stem(model: str) -> str:
     plain = re.sub(r"[^\w.-]|^[.-]", "_", model)[:60]
     if plain == model:
         return model
-    return f"{plain}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+    return f"{plain}-{short_hash(model)}"
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:6]
 
 
 @contextlib.contextmanager

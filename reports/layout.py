@@ -1,11 +1,10 @@
 """Where a run's files lie in its output folder, and the look-ups that reports share."""
 
-import hashlib
 import re
 from collections import Counter
 from functools import cached_property
 
-from opcov.files import file_stem
+from opcov.files import file_stem, short_hash
 from opcov.runfile import Row
 
 WORKAROUND = "workaround.py"
@@ -20,10 +19,10 @@ class Layout:
         """Each model's guide. Some file systems ignore case, so names must differ in more."""
         stems = {trace["model"]: file_stem(trace["model"]) for trace in self.document["traces"]}
         counts = Counter(stem.casefold() for stem in stems.values())
-        return {
-            model: f"guides/{stem}{f'-{_digest(model)}' if counts[stem.casefold()] > 1 else ''}.md"
-            for model, stem in stems.items()
-        }
+        for model, stem in stems.items():
+            if counts[stem.casefold()] > 1:
+                stems[model] = f"{stem}-{short_hash(model)}"
+        return {model: f"guides/{stem}.md" for model, stem in stems.items()}
 
     @cached_property
     def guidance(self) -> dict[tuple[str, str], Row]:
@@ -46,7 +45,7 @@ class Layout:
             name = re.sub(r"\W+", "_", f"{backend[:20]}_{ops[backend, blocker][:60]}", flags=re.A)
             for case in (found["case"] for found in row["explanations"] if found["repro"]):
                 files[backend, blocker, case] = (
-                    f"repro/{name}_{_digest(backend + blocker + case)}.py"
+                    f"repro/{name}_{short_hash(backend + blocker + case)}.py"
                 )
         return files
 
@@ -61,7 +60,3 @@ class Layout:
 
         found = self.guidance.get((backend, blocker["id"]), {}).get("explanations", [])
         return min(found, key=distance, default=None)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:6]

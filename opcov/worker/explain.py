@@ -36,10 +36,8 @@ def explain(backend: Backend, job: ExplainJob, notify: Callable[[Tried], None]) 
     triggers: tuple[str, ...]
     try:
         if job.case.reader is not None:
-            triggers, subject = (
-                ("A write through one view, then a read through another.",),
-                _aliased(job),
-            )
+            triggers = ("A write through one view, then a read through another.",)
+            subject = _aliased(job)
         else:
             triggers, subject = _Search(backend, job, notify).run()
     except Exception as error:
