@@ -9,21 +9,10 @@ from pathlib import Path
 from opcov.environments import RECIPES, BackendSpec
 from opcov.errors import OpcovError
 from opcov.explaining import Guidance, gather
+from opcov.messages import CaseJob, GraphJob, Stage
 from opcov.options import Options
 from opcov.pool import Done, Limits, Lost, Pool, Server, StartError
-from opcov.records import (
-    FAILURES,
-    BackendInfo,
-    Case,
-    CaseJob,
-    Cause,
-    Finding,
-    GraphJob,
-    Outcome,
-    Stage,
-    Verdict,
-    WholeModel,
-)
+from opcov.records import FAILURES, BackendInfo, Case, Cause, Finding, Outcome, Verdict, WholeModel
 from opcov.reports.progress import progress
 from opcov.tracing import Traced
 

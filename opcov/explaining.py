@@ -5,18 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from opcov.messages import ExplainJob, RemedyJob, ReproJob, Tried
 from opcov.pool import Done, Lost, Pool
-from opcov.records import (
-    Case,
-    Cause,
-    ExplainJob,
-    Explanation,
-    Remedy,
-    RemedyJob,
-    ReproJob,
-    Tried,
-    Verdict,
-)
+from opcov.records import Case, Cause, Explanation, Remedy, Verdict
 from opcov.reports.progress import progress
 
 # For each blocker: how many different calls get a repro, and how many cases a cure must pass.

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 MODES = ("eager", "export")
@@ -218,34 +217,6 @@ class BackendInfo:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """What a worker is about to do, so that a crash or a hang can be put down to it."""
-
-    # None while opcov's own code or the CPU reference runs.
-    lowering: Lowering | None = None
-    # In a whole-model check, the step at hand.
-    step: int | None = None
-    op: str = ""
-    site: Site = Site()
-    # A failure that stands even if the worker is lost while looking for its exact cause.
-    verdict: Verdict | None = None
-
-
-@dataclass(frozen=True)
-class CaseJob:
-    case: Case
-    after_crash: bool = False
-
-
-@dataclass(frozen=True)
-class GraphJob:
-    path: Path
-    # Cases and steps that are known to fail, and so run on the CPU.
-    bad_cases: frozenset[str]
-    bad_steps: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
 class Cure:
     """Something to register in place of an op's lowering."""
 
@@ -278,31 +249,3 @@ class Explanation:
     test_file: str | None = None
     # Why there is no repro.
     obstacle: str | None = None
-
-
-@dataclass(frozen=True)
-class Tried:
-    """One step of the search for a trigger: whether a variation fails. None if it tells nothing."""
-
-    fails: bool | None
-
-
-@dataclass(frozen=True)
-class ExplainJob:
-    case: Case
-    cause: Cause
-    # The first steps of the search, from workers that did not live to finish it.
-    known: tuple[Tried, ...] = ()
-    search: bool = True
-
-
-@dataclass(frozen=True)
-class ReproJob:
-    script: str
-    key: tuple[str, str]
-
-
-@dataclass(frozen=True)
-class RemedyJob:
-    cause: Cause
-    cases: tuple[Case, ...]

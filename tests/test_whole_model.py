@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from helpers import cpu_backend, graph_of
 
-from opcov.records import FAILURES, GraphJob
+from opcov.messages import GraphJob
+from opcov.records import FAILURES
 from opcov.tracers.dedupe import dedupe
 from opcov.worker.jobs import check_whole_model
 from opcov.worker.verdicts import check_case

@@ -12,7 +12,8 @@ from opcov.calls import batching
 from opcov.calls.arguments import Devices, tensors_in
 from opcov.calls.execute import invoke, store
 from opcov.calls.operations import resolve
-from opcov.records import Call, Lowering, Stage
+from opcov.messages import Stage
+from opcov.records import Call, Lowering
 from opcov.worker.trial import Result, Trial, densified
 
 Slots = MutableMapping[int, torch.Tensor]

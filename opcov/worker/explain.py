@@ -14,7 +14,8 @@ import torch
 from opcov.calls import recipes
 from opcov.calls.arguments import Unsupported, short_name
 from opcov.errors import one_line
-from opcov.records import ExplainJob, Explanation, Tried
+from opcov.messages import ExplainJob, Tried
+from opcov.records import Explanation
 from opcov.worker import source, variations
 from opcov.worker.assess import Assessment, Uncheckable, assess, reference_for
 from opcov.worker.backend import Backend

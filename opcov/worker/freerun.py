@@ -12,7 +12,8 @@ import torch
 from opcov.calls.execute import copy_call, run_on_cpu
 from opcov.calls.graph import Graph, Step, expiring
 from opcov.errors import one_line
-from opcov.records import NARROWING, Cause, Finding, Lowering, Outcome, Stage
+from opcov.messages import Stage
+from opcov.records import NARROWING, Cause, Finding, Lowering, Outcome
 from opcov.worker.backend import Backend
 from opcov.worker.blame import NARROWING_ADVICE, NARROWING_CURE
 from opcov.worker.lockstep import Plan

@@ -15,16 +15,8 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 from opcov.backends.base import Adapter
 from opcov.calls.graph import Graph
 from opcov.errors import one_line
-from opcov.records import (
-    BackendInfo,
-    CaseJob,
-    ExplainJob,
-    GraphJob,
-    RemedyJob,
-    ReproJob,
-    Settings,
-    WholeModel,
-)
+from opcov.messages import CaseJob, ExplainJob, GraphJob, RemedyJob, ReproJob
+from opcov.records import BackendInfo, Settings, WholeModel
 from opcov.worker.assess import Uncheckable
 from opcov.worker.backend import Backend
 from opcov.worker.explain import explain, run_script

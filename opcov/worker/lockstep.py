@@ -13,8 +13,9 @@ from opcov.calls import operations
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import run_on_cpu, store
 from opcov.calls.graph import Graph, Step, expiring, lineage
+from opcov.messages import Stage
 from opcov.names import base_name
-from opcov.records import FAILURES, Cause, Finding, Lowering, Stage, Verdict
+from opcov.records import FAILURES, Cause, Finding, Lowering, Verdict
 from opcov.worker.aliasing import lost_write
 from opcov.worker.assess import Assessment, conclude, reference_for
 from opcov.worker.backend import Backend

@@ -10,8 +10,9 @@ import torch
 from opcov.calls import operations
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.oplog import OpLog
+from opcov.messages import RemedyJob
 from opcov.names import without_overload
-from opcov.records import Cure, Remedy, RemedyJob
+from opcov.records import Cure, Remedy
 from opcov.worker.assess import assess
 from opcov.worker.backend import Backend
 from opcov.worker.trial import Trial

@@ -1,0 +1,62 @@
+"""What the main process and a backend's workers say to each other. Standard library only."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from opcov.records import Case, Cause, Lowering, Site, Verdict
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a worker is about to do, so that a crash or a hang can be put down to it."""
+
+    # None while opcov's own code or the CPU reference runs.
+    lowering: Lowering | None = None
+    # In a whole-model check, the step at hand.
+    step: int | None = None
+    op: str = ""
+    site: Site = Site()
+    # A failure that stands even if the worker is lost while looking for its exact cause.
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class CaseJob:
+    case: Case
+    after_crash: bool = False
+
+
+@dataclass(frozen=True)
+class GraphJob:
+    path: Path
+    # Cases and steps that are known to fail, and so run on the CPU.
+    bad_cases: frozenset[str]
+    bad_steps: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One step of the search for a trigger: whether a variation fails. None if it tells nothing."""
+
+    fails: bool | None
+
+
+@dataclass(frozen=True)
+class ExplainJob:
+    case: Case
+    cause: Cause
+    # The first steps of the search, from workers that did not live to finish it.
+    known: tuple[Tried, ...] = ()
+    search: bool = True
+
+
+@dataclass(frozen=True)
+class ReproJob:
+    script: str
+    key: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class RemedyJob:
+    cause: Cause
+    cases: tuple[Case, ...]
