@@ -7,13 +7,13 @@ import torch
 
 from opcov.environments import resolve_backends
 from opcov.errors import OpcovError
-from opcov.options import TIMEOUT, Options, parse_modes
+from opcov.options import TIMEOUT, Options, parse_dtype, parse_modes
 from opcov.pipeline import run_check
 from opcov.records import MODES, Settings
 from opcov.run import Run
 from opcov.tracers.job import Tracer
 from opcov.tracers.loaders import as_model
-from opcov.tracers.targets import Target
+from opcov.tracers.messages import Target
 
 
 def check(
@@ -29,6 +29,10 @@ def check(
     whole_model: bool = True,
     guides: bool = True,
     timeout: float = TIMEOUT,
+    dtype: str | torch.dtype | None = None,
+    probe: bool = False,
+    full_size: bool = False,
+    cache: bool = True,
 ) -> Run:
     """Check every call of `module(*args, **kwargs)` on one backend or several.
 
@@ -45,6 +49,10 @@ def check(
         whole_model=whole_model,
         guides=guides,
         timeout=timeout,
+        dtype=parse_dtype(dtype),
+        probe=probe,
+        full_size=full_size,
+        cache=cache,
     )
     target = Target(name or type(module).__name__, "object")
     backends = resolve_backends(_several(backend))

@@ -1,23 +1,26 @@
 """Checking traced models on one backend: every distinct case, then each whole model."""
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+from opcov.cache import Cache, Store
+from opcov.cluster import ClusterWorkers
 from opcov.environments import RECIPES, BackendSpec
 from opcov.errors import OpcovError
 from opcov.explaining import Guidance, gather
-from opcov.messages import CaseJob, GraphJob, Stage
+from opcov.local import LocalWorkers
+from opcov.messages import CaseJob, ProbeJob, Table, TableJob
 from opcov.options import Options
-from opcov.pool import Done, Limits, Lost, Pool, Server, StartError
-from opcov.records import FAILURES, BackendInfo, Case, Cause, Finding, Outcome, Verdict, WholeModel
+from opcov.pool import Done, Lost, StartError
+from opcov.records import BackendInfo, Case, Cause, Trace, Verdict, WholeModel
 from opcov.reports.progress import progress
 from opcov.tracing import Traced
-
-# How often a whole-model check starts again, each time with one more fatal call on the CPU.
-_RESTARTS = 3
+from opcov.whole_models import check_whole_models
 
 
 @dataclass(frozen=True)
@@ -27,81 +30,74 @@ class Checked:
     # By model and mode.
     whole_models: dict[tuple[str, str], WholeModel]
     guidance: Guidance
+    # The cases whose verdicts came from the cache.
+    cached: frozenset[str] = frozenset()
+    # By the id of a model's case, its neighbours.
+    probes: dict[str, tuple[Case, ...]] = field(default_factory=dict)
 
 
 class BackendChecker:
-    """Starts importing the backend at once, so that this overlaps with tracing."""
-
     def __init__(self, spec: BackendSpec, options: Options, scratch: Path) -> None:
         self._spec = spec
         self._options = options
-        self._order_matters = False
-        self._server = Server(scratch)
-        workers = options.worker_count()
-        self._pool = Pool(
-            self._server, Limits(workers, options.timeout, options.memory_bytes(workers))
+        self._info: BackendInfo | None = None
+        self._store = Store()
+        self.cached: set[str] = set()
+        self._pool: LocalWorkers | ClusterWorkers = (
+            ClusterWorkers(spec.text, options)
+            if options.scheduler
+            else LocalWorkers(spec, options, scratch)
         )
-        handler = ("opcov.worker.jobs:Checker", spec.adapter, spec.name, options.settings)
-        try:
-            self._server.execute(spec.python, spec.environment(), *handler)
-        except OSError as error:
-            self.close()
-            raise OpcovError(f"Cannot run {spec.python}: {error.strerror}.") from None
 
     def close(self) -> None:
-        self._server.close()
+        self._store.close()
+        self._pool.close()
 
     def describe(self) -> BackendInfo:
         """Wait until the backend has started."""
-        try:
-            info: BackendInfo = self._pool.greeting()
-        except StartError as error:
-            raise self._not_started(error) from None
-        if info.platform != "cpu" and self._options.workers is None:
-            # An accelerator may admit only one process.
-            self._pool.limits = replace(self._pool.limits, workers=1)
-        self._order_matters = info.order_matters
-        return replace(info, name=self._spec.label)
+        if self._info is None:
+            with self._starting():
+                self._info = replace(self._pool.describe(), name=self._spec.label)
+        return self._info
 
     def check(self, models: Sequence[Traced]) -> Checked:
-        info = self.describe()
-        recordings = (t.trace.modes.get(mode) for t in models for mode in self._options.modes)
-        cases = {use.case.id: use.case for found in recordings if found for use in found.uses}
-        try:
-            verdicts = self._check_cases(cases.values())
-            whole_models = self._check_whole_models(models, verdicts)
-            guidance = Guidance()
-            if self._options.guides:
-                guidance = gather(self._pool, f"{self._spec.label} guides", cases, verdicts)
-            self._pool.retire_idle()
-        except StartError as error:
-            raise self._not_started(error) from None
-        return Checked(info, {case: verdicts[case] for case in cases}, whole_models, guidance)
+        info, label = self.describe(), self._spec.label
+        cases = cases_of(traced.trace for traced in models)
+        # A whole model compiles what its cases did, so one worker should get both.
+        whole = (t for t in models if any(isinstance(g, Path) for g in t.graphs.values()))
+        owners = {case: t.trace.model for t in whole for case in cases_of([t.trace])}
+        probes = self.probes(cases.values())
+        cases |= {case.id: case for found in probes.values() for case in found}
+        verdicts = self.verdicts(cases.values(), owners)
+        with self._starting():
+            title = f"{label} whole models"
+            wholes = check_whole_models(self._pool, title, models, verdicts, info.order_matters)
+        guidance = self.guidance(cases, verdicts) if self._options.guides else Guidance()
+        self.rest()
+        return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
 
-    def _not_started(self, error: StartError) -> OpcovError:
-        name, python = self._spec.name, self._spec.python
-        way_out = (
-            f" `opcov env create {name}` builds an interpreter that works."
-            if name in RECIPES
-            else ""
-        )
-        return OpcovError(
-            f"{name} does not start under {python}: {str(error).rstrip('.')}.{way_out}"
-        )
-
-    def _check_cases(self, cases: Iterable[Case]) -> dict[str, Verdict]:
-        batches = _batches(cases)
-        verdicts, doubted = {}, []
-        with progress(f"{self._spec.label} cases", sum(map(len, batches))) as advance:
-            for done in self._pool.run(batches):
-                verdicts[done.job.case.id] = _verdict(done)
+    def verdicts(
+        self, cases: Iterable[Case], owners: Mapping[str, str] | None = None
+    ) -> dict[str, Verdict]:
+        owners = owners or {}
+        named = {self._name(case): case for case in cases}
+        verdicts = {named[name].id: found for name, found in self._cache.verdicts(named).items()}
+        self.cached.update(verdicts)
+        batches = self._batches((c for c in named.values() if c.id not in verdicts), owners)
+        is_suspect = ("wrong", "error") if self.describe().order_matters else ()
+        doubted = []
+        with (
+            self._starting(),
+            progress(f"{self._spec.label} cases", sum(map(len, batches))) as advance,
+        ):
+            for done in self._pool.run(batches, tag=lambda job: owners.get(job.case.id)):
+                verdict = verdicts[done.job.case.id] = _verdict(done)
                 if isinstance(done.result, Lost) and done.result.how != "timeout":
                     doubted.append(replace(done.job, after_crash=True))
-                elif self._order_matters and verdicts[done.job.case.id].outcome in (
-                    "wrong",
-                    "error",
-                ):
+                elif verdict.outcome in is_suspect:
                     doubted.append(done.job)
+                else:
+                    self._cache.keep_verdict(self._name(done.job.case), verdict)
                 advance()
             # An earlier case may have damaged or filled the worker, so ask a fresh one.
             for done in self._pool.run([[job] for job in doubted], single_use=True):
@@ -111,96 +107,120 @@ class BackendChecker:
                         verdict, notes=(*verdict.notes, "it failed after other cases")
                     )
                 verdicts[done.job.case.id] = verdict
+                self._cache.keep_verdict(self._name(done.job.case), verdict)
         return verdicts
 
-    def _check_whole_models(
-        self, models: Sequence[Traced], verdicts: dict[str, Verdict]
-    ) -> dict[tuple[str, str], WholeModel]:
-        results, owners, jobs = {}, {}, []
-        for traced in models:
-            for mode in self._options.modes:
-                graph = traced.graph(mode)
-                if isinstance(graph, str):
-                    results[traced.trace.model, mode] = WholeModel("not_run", graph)
-                    continue
-                cases = (use.case.id for use in traced.trace.modes[mode].uses)
-                bad = (c for c in cases if verdicts[c].outcome in (*FAILURES, "unchecked"))
-                owners[graph] = (traced.trace.model, mode)
-                jobs.append(GraphJob(graph, frozenset(bad)))
-
-        again = []
-        with progress(f"{self._spec.label} whole models", len(jobs)) as advance:
-            for done in self._pool.run([job] for job in jobs):
-                if isinstance(done.result, Lost) or (self._order_matters and done.result.findings):
-                    again.append(done.job)
-                else:
-                    results[owners[done.job.path]] = done.result
-                    advance()
-            for job in again:
-                results[owners[job.path]] = self._check_afresh(job)
+    def afresh(self, cases: Iterable[Case], verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        """Run cases again, each in a fresh worker. One that ends otherwise leaves the cache."""
+        size = self._options.full_size
+        jobs = [[CaseJob(case, verdicts[case.id].outcome == "crash", size)] for case in cases]
+        again = {}
+        with self._starting(), progress(f"{self._spec.label} reruns", len(jobs)) as advance:
+            for done in self._pool.run(jobs, single_use=True):
+                case = done.job.case
+                again[case.id] = _verdict(done)
+                if again[case.id].state != verdicts[case.id].state:
+                    self._cache.forget(self._name(case))
                 advance()
-        return results
+        return again
 
-    def _check_afresh(self, job: GraphJob) -> WholeModel:
-        """Start again in a fresh worker, each time with one more fatal call on the CPU."""
-        findings: list[Finding] = []
-        while True:
-            (done,) = self._pool.run([[job]], single_use=True)
-            result = done.result
-            if not isinstance(result, Lost):
-                break
-            stage = _last_stage(done)
-            # The free run compiles far more than one call, and memory holds opcov's copies too.
-            hung = result.how == "timeout" and stage.step is not None
-            if stage.lowering and (hung or result.how == "crash"):
-                cause = Cause(stage.lowering, _outcome(result), _detail(result))
-                findings.append(Finding(cause, stage.op, stage.site))
-                if stage.step is not None and len(job.bad_steps) < _RESTARTS:
-                    job = replace(job, bad_steps=job.bad_steps | {stage.step})
-                    continue
-            result = WholeModel("not_run", _detail(result), _findings_so_far(done))
-            break
-        findings += result.findings
-        return WholeModel("failed", result.reason, tuple(findings)) if findings else result
+    def probes(self, cases: Iterable[Case]) -> dict[str, tuple[Case, ...]]:
+        """The neighbours of the smallest case of each kind of call."""
+        found, jobs = {}, []
+        for case in _one_of_each_kind(cases) if self._options.probe else ():
+            if (known := self._cache.recall(f"probes {case.id}", tuple[Case, ...])) is None:
+                jobs.append([ProbeJob(case)])
+            found[case.id] = known or ()
+        with self._starting(), progress(f"{self._spec.label} probes", len(jobs)) as advance:
+            for done in self._pool.run(jobs):
+                if not isinstance(done.result, Lost):
+                    found[done.job.case.id] = done.result
+                    self._cache.keep(f"probes {done.job.case.id}", done.result)
+                advance()
+        return found
+
+    def guidance(
+        self, cases: Mapping[str, Case], verdicts: Mapping[str, Verdict], with_remedies: bool = True
+    ) -> Guidance:
+        with self._starting():
+            return gather(
+                self._pool,
+                f"{self._spec.label} guides",
+                cases,
+                verdicts,
+                self._cache,
+                with_remedies,
+            )
+
+    def table(self, ops: Iterable[str]) -> Table:
+        with self._starting():
+            (done,) = self._pool.run([[TableJob(tuple(ops))]])
+        if isinstance(done.result, Lost):
+            raise OpcovError(f"{self._spec.label} did not list its ops: {done.result.text}.")
+        return done.result
+
+    def rest(self) -> None:
+        """Give the workers' memory back."""
+        with self._starting():
+            self._pool.retire_idle()
+
+    @cached_property
+    def _cache(self) -> Cache:
+        self.describe()
+        with self._starting():
+            return Cache(self._store, self._pool.survey() if self._options.cache else None)
+
+    def _name(self, case: Case) -> str:
+        return f"{case.id} {self._options.full_size}"
+
+    def _batches(self, cases: Iterable[Case], owners: Mapping[str, str]) -> list[list[CaseJob]]:
+        """Cases on equal tensors tend to compile the same program, so one worker gets them all."""
+        groups = defaultdict(list)
+        for case in cases:
+            shapes = tuple(sorted(spec.shape for spec in case.tensors))
+            groups[shapes, owners.get(case.id)].append(
+                CaseJob(case, False, self._options.full_size)
+            )
+        # The largest go first, so that no worker is left alone with one at the end.
+        return [groups[key] for key in sorted(groups, key=lambda k: -sum(map(math.prod, k[0])))]
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except StartError as error:
+            name, python = self._spec.name, self._spec.python or "a node's interpreter"
+            way_out = f" `opcov env create {name}` builds an interpreter that works."
+            raise OpcovError(
+                f"{name} does not start under {python}: {str(error).rstrip('.')}."
+                + (way_out if name in RECIPES else "")
+            ) from None
 
 
-def _findings_so_far(done: Done) -> tuple[Finding, ...]:
-    latest = {note.step: note for note in done.notes if note.verdict}
-    return tuple(
-        Finding(cause, note.op, note.site)
-        for note in latest.values()
-        for cause in note.verdict.causes
-    )
+def cases_of(traces: Iterable[Trace]) -> dict[str, Case]:
+    recordings = (recording for trace in traces for recording in trace.modes.values())
+    return {use.case.id: use.case for recording in recordings for use in recording.uses}
 
 
-def _batches(cases: Iterable[Case]) -> list[list[CaseJob]]:
-    """Cases on equal tensors tend to compile the same program, so one worker gets them all."""
-    groups: dict[tuple[tuple[int, ...], ...], list[CaseJob]] = defaultdict(list)
-    for case in cases:
-        groups[tuple(sorted(spec.shape for spec in case.tensors))].append(CaseJob(case))
-    # The largest go first, so that no worker is left alone with one at the end.
-    order = sorted(groups, key=lambda shapes: -sum(map(math.prod, shapes)))
-    return [groups[shapes] for shapes in order]
+def _one_of_each_kind(cases: Iterable[Case]) -> Iterable[Case]:
+    kinds: dict[object, Case] = {}
+    for case in sorted(
+        cases, key=lambda c: (sum(math.prod(t.shape) or math.inf for t in c.tensors), c.id)
+    ):
+        call, tensors = case.call, tuple((len(t.shape), t.dtype) for t in case.tensors)
+        if case.unchecked is None and case.reader is None and not call.vmap:
+            kinds.setdefault(
+                (call.op, len(call.args), *call.kwargs, tensors, call.jit, call.wrt), case
+            )
+    return kinds.values()
 
 
 def _verdict(done: Done) -> Verdict:
     if not isinstance(done.result, Lost):
         return replace(done.result, seconds=done.seconds)
-    if provisional := next((note.verdict for note in done.notes if note.verdict), None):
-        return replace(provisional, seconds=done.seconds)
-    outcome, detail, stage = _outcome(done.result), _detail(done.result), _last_stage(done)
-    if stage.lowering is None:
-        return Verdict("unchecked", f"outside the backend, {detail}", seconds=done.seconds)
-    return Verdict(outcome, detail, (Cause(stage.lowering, outcome, detail),), seconds=done.seconds)
-
-
-def _last_stage(done: Done) -> Stage:
-    return done.notes[-1] if done.notes else Stage()
-
-
-def _outcome(lost: Lost) -> Outcome:
-    return "timeout" if lost.how == "timeout" else "crash"
-
-
-def _detail(lost: Lost) -> str:
-    return f"the worker {lost.detail}"
+    outcome, detail, lowering = done.result.outcome, done.result.text, done.last_stage.lowering
+    verdict = next((note.verdict for note in done.notes if note.verdict), None)
+    if verdict is None and lowering is not None:
+        verdict = Verdict(outcome, detail, (Cause(lowering, outcome, detail),))
+    verdict = verdict or Verdict("unchecked", f"outside the backend, {detail}")
+    return replace(verdict, seconds=done.seconds, repeatable=False)

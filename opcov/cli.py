@@ -7,10 +7,9 @@ from typing import Annotated
 
 import typer
 
-from opcov import __version__
+from opcov import __version__, flags
 from opcov.errors import OpcovError, printable
-from opcov.options import TIMEOUT, TRACE_TIMEOUT, Options, parse_modes
-from opcov.records import Settings
+from opcov.options import TIMEOUT, TRACE_TIMEOUT
 
 app = typer.Typer(
     add_completion=False,
@@ -23,40 +22,6 @@ env_app = typer.Typer(
 )
 app.add_typer(env_app, name="env")
 
-_TARGETS = (
-    "file.py[:function], package.module[:function], a .pt2 file, a trace or a folder of traces, "
-    "torchvision:NAME, timm:NAME, hf:ID or starter:GLOB."
-)
-Modes = Annotated[
-    list[str] | None,
-    typer.Option("--mode", metavar="M[,M]", help="eager, export or both (the default)."),
-]
-Pretrained = Annotated[
-    bool,
-    typer.Option("--pretrained", help="Download real weights for torchvision:, timm: and hf:."),
-]
-Workers = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Processes to run at once. Default: one for each core."),
-]
-TraceTimeout = Annotated[
-    float, typer.Option(metavar="SECONDS", help="Time to build a model, and to trace each mode.")
-]
-Memory = Annotated[
-    float | None,
-    typer.Option(metavar="GIB", help="Memory for each process. Default: a share of the machine's."),
-]
-
-
-Weights = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="A CSV of model and weight. Other models weigh 1."),
-]
-XlaSource = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="A pytorch/xla checkout, to give torch_xla's file:line."),
-]
-StoredRun = Annotated[Path, typer.Option("--run", metavar="DIR", help="The output of a check.")]
 _OUT = Path("opcov-out")
 
 
@@ -78,74 +43,150 @@ def _root(
 
 @app.command()
 def check(
-    targets: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[TARGET]...", help=f"{_TARGETS} Default: the starter set."),
-    ] = None,
-    backend: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME[@PYTHON]", help="Repeat to compare several. Default: torchax."),
-    ] = None,
-    mode: Modes = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = _OUT,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the run as JSON.")] = False,
-    x64: Annotated[bool, typer.Option("--x64", help="Keep 64-bit types on JAX backends.")] = False,
-    matmul_precision: Annotated[
-        str | None, typer.Option(metavar="P", help="default, high or highest.")
-    ] = None,
+    context: typer.Context,
+    targets: flags.Targets = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    out: flags.Out = _OUT,
+    as_json: flags.Json = False,
+    op: flags.Ops = None,
+    probe: flags.Probe = False,
+    x64: flags.X64 = False,
+    matmul_precision: flags.MatmulPrecision = None,
+    imports: flags.Imports = None,
     whole_model: Annotated[bool, typer.Option(help="Also replay each model as a whole.")] = True,
-    guides: Annotated[bool, typer.Option(help="Look for triggers, repros and cures.")] = True,
-    weights: Weights = None,
-    xla_source: XlaSource = None,
-    pretrained: Pretrained = False,
-    workers: Workers = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Time for one call.")] = TIMEOUT,
-    trace_timeout: TraceTimeout = TRACE_TIMEOUT,
-    memory: Memory = None,
+    guides: flags.Guides = True,
+    weights: flags.Weights = None,
+    xla_source: flags.XlaSource = None,
+    pretrained: flags.Pretrained = False,
+    samples: flags.Samples = None,
+    torchbench: flags.Torchbench = None,
+    torchbench_python: flags.TorchbenchPython = None,
+    full_size: flags.FullSize = False,
+    cache: flags.Cache = True,
+    shard: flags.Shard = None,
+    scheduler: flags.Scheduler = None,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = TIMEOUT,
+    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
+    memory: flags.Memory = None,
 ) -> None:
     """Check every call of some models on a backend, and rank what blocks them."""
     from opcov import commands
 
-    options = Options(
-        modes=parse_modes(mode or []),
-        settings=Settings(x64, matmul_precision),
-        whole_model=whole_model,
-        guides=guides,
-        pretrained=pretrained,
-        workers=workers,
-        timeout=timeout,
-        trace_timeout=trace_timeout,
-        memory_gib=memory,
-    )
+    options = flags.as_options(context.params)
     commands.check(targets or [], backend or [], options, out, as_json, weights, xla_source)
 
 
 @app.command()
+def gate(
+    context: typer.Context,
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TARGET]...", help="As for check. Default: the baseline's."),
+    ] = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="What to expect.")] = None,
+    update: Annotated[bool, typer.Option("--update", help="Record the baseline.")] = False,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="BACKEND@PYTHON", help="Expect what this other build does."),
+    ] = None,
+    allow_stale: Annotated[
+        bool, typer.Option("--allow-stale", help="Only warn of a known failure that now passes.")
+    ] = False,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    out: flags.Out = _OUT,
+    op: flags.Ops = None,
+    probe: flags.Probe = False,
+    x64: flags.X64 = False,
+    matmul_precision: flags.MatmulPrecision = None,
+    imports: flags.Imports = None,
+    guides: flags.Guides = True,
+    samples: flags.Samples = None,
+    torchbench: flags.Torchbench = None,
+    torchbench_python: flags.TorchbenchPython = None,
+    full_size: flags.FullSize = False,
+    cache: flags.Cache = True,
+    shard: flags.Shard = None,
+    scheduler: flags.Scheduler = None,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = TIMEOUT,
+    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
+    memory: flags.Memory = None,
+) -> None:
+    """Exit 1 if a backend is worse than its baseline, or the baseline is stale."""
+    from opcov.gating.command import Request, run_gate
+
+    options = flags.as_options({**context.params, "whole_model": False})
+    asked = (targets or [], backend or [], options.modes if mode else (), options, out)
+    if not run_gate(Request(*asked, baseline, update, against, allow_stale, markdown, junit)):
+        raise typer.Exit(1)
+
+
+@app.command()
+def coverage(
+    context: typer.Context,
+    targets: flags.Targets = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    out: flags.Out = _OUT,
+    as_json: flags.Json = False,
+    x64: flags.X64 = False,
+    imports: flags.Imports = None,
+    samples: flags.Samples = None,
+    cache: flags.Cache = True,
+    scheduler: flags.Scheduler = None,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = TIMEOUT,
+    memory: flags.Memory = None,
+) -> None:
+    """List how a backend provides each op, and whether it was seen to be right."""
+    from opcov import commands
+
+    options = flags.as_options({**context.params, "whole_model": False})
+    commands.coverage(targets or [], backend or [], options, out, as_json)
+
+
+@app.command()
 def trace(
-    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=_TARGETS)],
+    context: typer.Context,
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=flags.TARGETS)],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the traces.")],
-    mode: Modes = None,
-    pretrained: Pretrained = False,
-    workers: Workers = None,
-    trace_timeout: TraceTimeout = TRACE_TIMEOUT,
-    memory: Memory = None,
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    pretrained: flags.Pretrained = False,
+    samples: flags.Samples = None,
+    torchbench: flags.Torchbench = None,
+    torchbench_python: flags.TorchbenchPython = None,
+    workers: flags.Workers = None,
+    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
+    memory: flags.Memory = None,
 ) -> None:
     """Store traces to check later or elsewhere. They can hold small weights and token ids."""
     from opcov import commands
 
-    options = Options(
-        modes=parse_modes(mode or []),
-        whole_model=False,
-        pretrained=pretrained,
-        workers=workers,
-        trace_timeout=trace_timeout,
-        memory_gib=memory,
-    )
-    commands.trace(targets, options, out)
+    commands.trace(targets, flags.as_options({**context.params, "whole_model": False}), out)
 
 
 @app.command()
-def guide(model: str, run: StoredRun = _OUT) -> None:
+def merge(
+    shards: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Each shard's output.")],
+    out: flags.Out = _OUT,
+) -> None:
+    """Join the shards of a check into one run."""
+    from opcov import stored
+
+    stored.merge(shards, out)
+
+
+@app.command()
+def guide(model: str, run: flags.StoredRun = _OUT) -> None:
     """Show what to fix for one model, in order."""
     from opcov import stored
 
@@ -153,7 +194,9 @@ def guide(model: str, run: StoredRun = _OUT) -> None:
 
 
 @app.command()
-def report(run: StoredRun = _OUT, weights: Weights = None, xla_source: XlaSource = None) -> None:
+def report(
+    run: flags.StoredRun = _OUT, weights: flags.Weights = None, xla_source: flags.XlaSource = None
+) -> None:
     """Write a stored run's page, tables and guides again. No backend is needed."""
     from opcov import stored
 
@@ -163,7 +206,7 @@ def report(run: StoredRun = _OUT, weights: Weights = None, xla_source: XlaSource
 @app.command()
 def whatif(
     ops: Annotated[list[str], typer.Argument(metavar="OP...", help="Op names or globs.")],
-    run: StoredRun = _OUT,
+    run: flags.StoredRun = _OUT,
 ) -> None:
     """Show which models would run if these ops were fixed."""
     from opcov import stored

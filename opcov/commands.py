@@ -2,16 +2,22 @@
 
 import json
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from opcov import backends, environments
+from opcov.coverage import coverage as measure_coverage
 from opcov.errors import OpcovError, printable
-from opcov.files import file_stem, prepare_folder, scratch_folder
+from opcov.files import file_stem, prepare_folder, scratch_folder, write_atomically
 from opcov.options import Options
-from opcov.pipeline import run_check
+from opcov.pipeline import bench, run_check
+from opcov.records import Trace
+from opcov.reports import coverage as coverage_report
+from opcov.reports import ledger
+from opcov.reports.tables import to_csv
 from opcov.reports.terminal import print_backends, print_next_steps, print_summary
 from opcov.run import Run
+from opcov.summary import trace_row
 from opcov.tracefile import read_trace, write_trace
 from opcov.tracers import targets
 from opcov.tracing import trace_models
@@ -25,6 +31,7 @@ Other targets:
   package.module[:function]   the same, imported by name
   model.pt2                   a program saved by torch.export.save
   trace.json, folder/         traces written by `opcov trace`
+  opinfo:GLOB                 PyTorch's OpInfo samples, each entry as a model
   torchvision:NAME  timm:NAME  hf:ID"""
 
 
@@ -37,8 +44,8 @@ def check(
     weights: Path | None,
     xla_checkout: Path | None,
 ) -> None:
-    specs = environments.resolve_backends(backend_texts)
-    models = targets.resolve(texts)
+    specs = environments.resolve_backends(backend_texts, bool(options.scheduler))
+    models = targets.resolve(texts, options.torchbench)
     if weights:
         options = replace(options, weights=read_weights(weights, map(targets.name_of, models)))
     xla_source = XlaSource(xla_checkout) if xla_checkout else None
@@ -59,13 +66,41 @@ def check(
         print_next_steps(document, out)
     if outcome.bad_inputs:
         raise OpcovError(outcome.bad_inputs[0])
-    if all(row["verdict"] == "unchecked" for row in document["verdicts"]):
+    # A shard may hold no model, or only such as have no trace.
+    if not options.shard and all(row["verdict"] == "unchecked" for row in document["verdicts"]):
         first = document["models"][0]
         raise OpcovError(f"Nothing could be checked. {first['model']}: {first['reason']}")
 
 
-def trace(texts: list[str], options: Options, out: Path) -> None:
+def coverage(
+    texts: list[str], backend_texts: list[str], options: Options, out: Path, as_json: bool
+) -> None:
+    specs = environments.resolve_backends(backend_texts, bool(options.scheduler))
     models = targets.resolve(texts)
+    prepare_folder(out)
+    with bench(specs, options) as started:
+        traced = started.trace(models)
+        if problem := next((each.bad_input for each in traced if each.bad_input), None):
+            raise OpcovError(problem)
+        traces = [each.trace for each in started.select(traced)]
+        found = [measure_coverage(checker, traces) for checker in started.checkers]
+        infos = [asdict(checker.describe()) for checker in started.checkers]
+    write_atomically(out / "coverage.csv", to_csv(coverage_report.as_table(found)))
+    write_atomically(out / "unreached.csv", to_csv(coverage_report.unreached_table(found)))
+    print_backends({"backends": infos})
+    if as_json:
+        print(json.dumps({"format": 1, "coverage": found}))
+    else:
+        print("\n\n".join(map(coverage_report.as_text, found)))
+        print(
+            printable(
+                f"\nEvery op is in {out / 'coverage.csv'}, and unreached.csv has those lowerings."
+            )
+        )
+
+
+def trace(texts: list[str], options: Options, out: Path) -> None:
+    models = targets.resolve(texts, options.torchbench)
     prepare_folder(out)
     with scratch_folder() as scratch:
         traced = trace_models(models, options, scratch)
@@ -83,6 +118,10 @@ def trace(texts: list[str], options: Options, out: Path) -> None:
             write_trace(each.trace, path)
         parts = [f"{mode}: {r.error or f'{len(r.uses)} cases'}" for mode, r in recordings.items()]
         print(printable(f"{path}{' (left as it was)' if kept else ''}  {'; '.join(parts)}"))
+    rows = [trace_row(each.trace) for each in traced]
+    if totals := list(ledger.totals(rows)):
+        write_atomically(out / "ledger.csv", to_csv(ledger.table(rows)))
+        print("\n".join(totals))
     if problem := next((each.bad_input for each in traced if each.bad_input), None):
         raise OpcovError(problem)
     if not usable:
@@ -100,9 +139,18 @@ def list_backends() -> None:
 
 
 def list_models() -> None:
-    print(f"{'Bundled traces':<30} {'eager':>6} {'export':>6}  (distinct calls)")
-    for name, path in targets.starter_files().items():
-        found = read_trace(path)
+    print(f"{'Bundled traces':<44} {'eager':>6} {'export':>6}  (distinct calls)")
+    traces = list(map(read_trace, targets.bundled_files().values()))
+    for found in traces:
         eager, exported = (len(found.modes[mode].uses) or "-" for mode in ("eager", "export"))
-        print(f"  {name:<28} {eager:>6} {exported:>6}  {found.notes[0]}")
+        print(f"  {found.model:<42} {eager:>6} {exported:>6}  {_remark(found)}".rstrip())
+    print("", *ledger.totals(list(map(trace_row, traces))), sep="\n")
     print(_OTHER_TARGETS)
+
+
+def _remark(trace: Trace) -> str:
+    if trace.obstacle:
+        return f"not traced ({trace.obstacle.cause}). {trace.obstacle.way_out}"
+    if trace.group:
+        return "approximate config" * trace.approximate
+    return trace.notes[0]

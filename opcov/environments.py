@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import platformdirs
@@ -35,7 +35,9 @@ class BackendSpec:
     label: str
     name: str
     adapter: str
+    # Empty when each node of a cluster finds its own.
     python: str
+    text: str = ""
 
     def environment(self) -> dict[str, str]:
         """Variables to add to the user's own."""
@@ -48,39 +50,39 @@ class BackendSpec:
         return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
 
-def resolve_backends(texts: list[str]) -> list[BackendSpec]:
-    specs = [resolve_backend(text) for text in dict.fromkeys(texts or [backends.DEFAULT])]
+def resolve_backends(texts: list[str], remote: bool = False) -> list[BackendSpec]:
+    specs = [resolve_backend(text, remote) for text in dict.fromkeys(texts or [backends.DEFAULT])]
     names = [spec.name for spec in specs]
     return [
-        BackendSpec(spec.name, spec.name, spec.adapter, spec.python)
-        if names.count(spec.name) == 1
-        else spec
-        for spec in specs
+        replace(spec, label=spec.name) if names.count(spec.name) == 1 else spec for spec in specs
     ]
 
 
-def resolve_backend(text: str) -> BackendSpec:
+def resolve_backend(text: str, remote: bool = False) -> BackendSpec:
     name, at, python = text.partition("@")
     known = backends.adapters()
+    if remote:
+        return BackendSpec(text, name, "", "", text)
     is_device = name.startswith(backends.DEVICE_PREFIX)
     if not is_device and name not in known:
         hint = suggestion(name, [*known, "device:cpu", "device:cuda"])
         raise OpcovError(f"Unknown backend {name!r}.{hint} See `opcov backends`.")
-    if at:
-        found = shutil.which(os.path.expanduser(python))
-        if found is None:
-            raise OpcovError(
-                f"{python!r} is not a Python interpreter. Give the path of one after @."
-            )
-        # Resolving the link would leave its virtual environment.
-        interpreter: str | None = os.path.abspath(found)
-    else:
-        interpreter = find_interpreter(name)
+    interpreter = find_python(python, "@") if at else find_interpreter(name)
     if interpreter is None:
         raise OpcovError(f"{name} is not installed. Run `opcov env create {name}`.")
     return BackendSpec(
-        text, name, backends.DEVICE_ADAPTER if is_device else known[name], interpreter
+        text, name, backends.DEVICE_ADAPTER if is_device else known[name], interpreter, text
     )
+
+
+def find_python(text: str, option: str) -> str:
+    found = shutil.which(os.path.expanduser(text))
+    if found is None:
+        raise OpcovError(
+            f"{text!r} is not a Python interpreter. Give the path of one after {option}."
+        )
+    # Resolving the link would leave its virtual environment.
+    return os.path.abspath(found)
 
 
 def find_interpreter(name: str) -> str | None:

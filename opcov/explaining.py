@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from opcov.cache import Cache
 from opcov.messages import ExplainJob, RemedyJob, ReproJob, Tried
-from opcov.pool import Done, Lost, Pool
+from opcov.pool import Done, Lost, Workers
 from opcov.records import Case, Cause, Explanation, Remedy, Verdict
 from opcov.reports.progress import progress
 
@@ -24,16 +25,58 @@ class Guidance:
     remedies: dict[str, Remedy] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Kept:
+    """One blocker's guidance in the cache, with its explanations by case id."""
+
+    remedy: Remedy
+    explanations: dict[str, Explanation]
+
+
 def gather(
-    pool: Pool, title: str, cases: Mapping[str, Case], verdicts: Mapping[str, Verdict]
+    pool: Workers,
+    title: str,
+    cases: Mapping[str, Case],
+    verdicts: Mapping[str, Verdict],
+    cache: Cache,
+    with_remedies: bool,
 ) -> Guidance:
     failing: dict[str, list[tuple[Case, Cause]]] = defaultdict(list)
     for case in sorted(cases.values(), key=lambda case: (_size(case), case.id)):
         for cause in verdicts[case.id].causes:
             failing[cause.lowering.id].append((case, cause))
-    batches: list[list[ExplainJob | RemedyJob]]
-    batches = [[*_explain_jobs(found), _remedy_job(found, verdicts)] for found in failing.values()]
+    names = {
+        key: f"guide {with_remedies} {key} {[case.id for case, _ in found]}"
+        for key, found in failing.items()
+    }
+    known = {key: cache.recall(name, _Kept) for key, name in names.items()}
+    guidance = _search(
+        pool, title, [failing[key] for key in failing if not known[key]], verdicts, with_remedies
+    )
+    for blocker, kept in known.items():
+        if kept:
+            guidance.remedies[blocker] = kept.remedy
+            guidance.explanations.update({(blocker, c): e for c, e in kept.explanations.items()})
+            continue
+        own = {case: e for (key, case), e in guidance.explanations.items() if key == blocker}
+        # A search that lost its worker might do better next time.
+        if not any("worker" in (found.obstacle or "") for found in own.values()):
+            cache.keep(names[blocker], _Kept(guidance.remedies.get(blocker, Remedy()), own))
+    return guidance
 
+
+def _search(
+    pool: Workers,
+    title: str,
+    blockers: list[list[tuple[Case, Cause]]],
+    verdicts: Mapping[str, Verdict],
+    with_remedies: bool,
+) -> Guidance:
+    batches: list[list[ExplainJob | RemedyJob]]
+    batches = [
+        [*_explain_jobs(found), *[_remedy_job(found, verdicts)] * with_remedies]
+        for found in blockers
+    ]
     guidance = Guidance()
     with progress(title, sum(map(len, batches))) as advance:
         while batches:
@@ -91,7 +134,7 @@ def _take(done: Done, guidance: Guidance) -> ExplainJob | None:
     return replace(job, known=known, search=goes_on)
 
 
-def _confirm_repros(pool: Pool, explanations: dict[tuple[str, str], Explanation]) -> None:
+def _confirm_repros(pool: Workers, explanations: dict[tuple[str, str], Explanation]) -> None:
     """Offer only the repros that exit 1, each run in a worker that has done nothing else."""
     jobs = [[ReproJob(found.repro, key)] for key, found in explanations.items() if found.repro]
     for done in pool.run(jobs, single_use=True):

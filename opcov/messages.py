@@ -1,6 +1,6 @@
 """What the main process and a backend's workers say to each other. Standard library only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opcov.records import Case, Cause, Lowering, Site, Verdict
@@ -15,7 +15,7 @@ class Stage:
     # In a whole-model check, the step at hand.
     step: int | None = None
     op: str = ""
-    site: Site = Site()
+    site: Site = field(default_factory=Site)
     # A failure that stands even if the worker is lost while looking for its exact cause.
     verdict: Verdict | None = None
 
@@ -24,6 +24,53 @@ class Stage:
 class CaseJob:
     case: Case
     after_crash: bool = False
+    full_size: bool = False
+
+
+@dataclass(frozen=True)
+class ProbeJob:
+    case: Case
+
+
+@dataclass(frozen=True)
+class SurveyJob:
+    pass
+
+
+@dataclass(frozen=True)
+class Code:
+    """Digests of a backend's code."""
+
+    # What any call may depend on, and all of it down to the comments.
+    core: str
+    whole: str
+    # For each key of the table of lowerings, the code that only this entry leads to.
+    entries: dict[str, str] = field(default_factory=dict)
+    # For the `file:line` of each function, a name that edits elsewhere leave alone.
+    anchors: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Survey:
+    # Covers all that a verdict rests on but its case and the table's entries.
+    key: str
+    # Equal on machines that have the same opcov, libraries, settings and backend.
+    build: str
+    code: Code
+
+
+@dataclass(frozen=True)
+class TableJob:
+    """Asks how the backend provides these ops and the Core ATen ones."""
+
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    core: tuple[str, ...]
+    support: dict[str, str]
+    lowerings: tuple[Lowering, ...]
 
 
 @dataclass(frozen=True)
@@ -32,6 +79,7 @@ class GraphJob:
     # Cases and steps that are known to fail, and so run on the CPU.
     bad_cases: frozenset[str]
     bad_steps: frozenset[int] = frozenset()
+    mode: str = "eager"
 
 
 @dataclass(frozen=True)

@@ -6,24 +6,32 @@ import signal
 import subprocess
 import time
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import psutil
 
 from opcov import server
+from opcov.messages import Stage
+from opcov.records import Outcome
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 600
 # Compilers keep what they built, so workers are replaced before that adds up.
-_RECYCLE_BYTES = 3 << 30
-_RECYCLE_JOBS = 2000
+_RECYCLE_BYTES = 1792 << 20
+_RECYCLE_JOBS = 4000
+# Every call makes and drops large arrays. With these, glibc reuses their memory and takes new
+# memory in huge pages, in place of a page fault for each 4 KiB.
+_ALLOCATOR = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
+    ":glibc.malloc.trim_threshold=268435456"
+}
 
 
 class StartError(Exception):
@@ -45,6 +53,14 @@ class Lost:
     how: Literal["crash", "timeout", "memory"]
     detail: str
 
+    @property
+    def outcome(self) -> Outcome:
+        return "timeout" if self.how == "timeout" else "crash"
+
+    @property
+    def text(self) -> str:
+        return f"the worker {self.detail}"
+
 
 @dataclass(frozen=True)
 class Done:
@@ -52,6 +68,19 @@ class Done:
     result: Any
     notes: list[Any]
     seconds: float
+
+    @property
+    def last_stage(self) -> Stage:
+        return self.notes[-1] if self.notes else Stage()
+
+
+class Workers(Protocol):
+    def run(
+        self,
+        batches: Iterable[Sequence[Any]],
+        single_use: bool = False,
+        tag: Callable[[Any], Hashable] | None = None,
+    ) -> Iterator[Done]: ...
 
 
 class Server:
@@ -75,7 +104,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **env},
+                env={**_ALLOCATOR, **os.environ, **env},
                 pass_fds=descriptors,
                 start_new_session=True,
             )
@@ -174,6 +203,7 @@ class Worker:
     began_at: float = 0
     heard_at: float = 0
     log_start: int = 0
+    tags: set[Hashable] = field(default_factory=set)
 
     def memory(self) -> int:
         """Resident memory, less mapped files, which the system can drop."""
@@ -200,16 +230,26 @@ class Pool:
         while self._idle:
             self._server.reap(self._idle.pop())
 
-    def run(self, batches: Iterable[Sequence[Any]], single_use: bool = False) -> Iterator[Done]:
-        """Run every job. A batch stays with one worker, unless each job is to have a fresh one."""
-        pending = deque(deque(batch) for batch in batches if batch)
+    def run(
+        self,
+        batches: Iterable[Sequence[Any]],
+        single_use: bool = False,
+        tag: Callable[[Any], Hashable] | None = None,
+    ) -> Iterator[Done]:
+        """Run every job. A batch stays with one worker, unless each job is to have a fresh one.
+
+        Batches whose jobs have one tag go to the same worker, as long as others have work too.
+        """
+        pending: dict[Hashable, deque[deque[Any]]] = defaultdict(deque)
+        for batch in filter(None, batches):
+            pending[tag and tag(batch[0])].append(deque(batch))
         if single_use and pending:
             self.retire_idle()
         busy: list[Worker] = []
         while pending or busy:
             while pending and len(busy) < self.limits.workers:
                 worker = self._idle.pop() if self._idle else self._server.spawn()
-                worker.batch = pending.popleft()
+                worker.batch = self._next_batch(pending, worker, busy)
                 self._begin(worker)
                 busy.append(worker)
             wait([worker.connection for worker in busy], _POLL_SECONDS)
@@ -222,11 +262,23 @@ class Pool:
                 worker.jobs_done += 1
                 busy.remove(worker)
                 if worker.batch:
-                    pending.appendleft(worker.batch)
+                    pending[tag and tag(done.job)].appendleft(worker.batch)
                 if not isinstance(result, Lost):
                     self._release(worker, single_use)
                 yield done
                 break
+
+    def _next_batch(
+        self, pending: dict[Hashable, deque[deque[Any]]], worker: Worker, busy: list[Worker]
+    ) -> deque[Any]:
+        taken = set().union(*(other.tags for other in (*busy, *self._idle))) - worker.tags
+        chosen = min(pending, key=lambda tag: (tag not in worker.tags, tag in taken))
+        if chosen not in taken:
+            worker.tags.add(chosen)
+        batch = pending[chosen].popleft()
+        if not pending[chosen]:
+            del pending[chosen]
+        return batch
 
     def _begin(self, worker: Worker) -> None:
         worker.notes = []

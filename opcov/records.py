@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+# The modes that are on by default.
 MODES = ("eager", "export")
+ALL_MODES = (*MODES, "jit", "train")
 
 Outcome = Literal[
     "ok", "fallback", "imprecise", "unchecked", "missing", "error", "wrong", "crash", "timeout"
@@ -56,6 +58,14 @@ class Call:
     autocast: str | None = None
     # The batch size and randomness of each vmap around the call.
     vmap: tuple[tuple[int, str], ...] = ()
+    # The backend runs the call compiled.
+    jit: bool = False
+    # The inputs that a training step differentiates this call by.
+    wrt: tuple[int, ...] = ()
+    # Set only while checking: the call returns those gradients in place of its result.
+    vjp: bool = False
+    # Set only while checking: the dtype that a backend's autocast gave the call's inputs.
+    policy: str | None = None
 
     @property
     def inputs(self) -> list[int]:
@@ -89,21 +99,30 @@ class Case:
     reader: int | None = None
     # Why the tracer could not make this call repeatable.
     unchecked: str | None = None
+    # The dtype that takes the place of float32, for a case that was traced in float32.
+    cast: str | None = None
+    # For a neighbour of a call that a model makes, what was changed.
+    probe: str | None = None
 
     @cached_property
     def id(self) -> str:
         # Leaving defaults out keeps ids stable when a later release adds a field.
-        text = json.dumps(asdict(self, dict_factory=_without_defaults), sort_keys=True)
+        text = json.dumps(self, default=_without_defaults, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @property
     def summary(self) -> str:
-        shapes = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in self.tensors)
+        dtypes = {"float32": self.cast or "float32"}
+        shapes = ", ".join(f"{dtypes.get(t.dtype, t.dtype)}{list(t.shape)}" for t in self.tensors)
         return " > ".join(call.op for call in (*self.views, self.call)) + f"({shapes})"
 
 
-def _without_defaults(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {k: v for k, v in items if not (v is None or v is False or v in ((), [], {}))}
+def _without_defaults(record: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name in record.__dataclass_fields__
+        if (value := getattr(record, name)) or (value is not False and value in (0, ""))
+    }
 
 
 @dataclass(frozen=True)
@@ -121,6 +140,8 @@ class Use:
     case: Case
     count: int = 1
     sites: tuple[Site, ...] = ()
+    # The call's aten name, and the aten ops that it dispatches to on the CPU.
+    ops: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -132,6 +153,17 @@ class Recording:
     gaps: tuple[str, ...] = ()
     # Why there is no recording at all.
     error: str | None = None
+    # What was left out on purpose.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a model of a suite has no trace."""
+
+    cause: Literal["missing package", "data", "CUDA", "memory", "time", "other"]
+    error: str
+    way_out: str
 
 
 @dataclass(frozen=True)
@@ -141,6 +173,13 @@ class Trace:
     versions: dict[str, str] = field(default_factory=dict)
     # How the traced model differs from the original, such as random weights.
     notes: tuple[str, ...] = ()
+    # The dtype that the model was cast to before tracing.
+    dtype: str | None = None
+    # The model's config was not at hand, so its sizes may differ from the original's.
+    approximate: bool = False
+    # The part of its suite that the model is in.
+    group: str | None = None
+    obstacle: Obstacle | None = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +203,17 @@ class Cause:
     advice: str | None = None
 
 
+@dataclass(frozen=True, order=True)
+class State:
+    """What a gate compares of a verdict. Causes go by op, which a refactoring keeps."""
+
+    outcome: Outcome = "ok"
+    causes: tuple[str, ...] = ()
+
+
+_KIND_MARKS = {"aliasing": "(aliasing)", "placement": "(placement)"}
+
+
 @dataclass(frozen=True)
 class Verdict:
     outcome: Outcome
@@ -176,6 +226,17 @@ class Verdict:
     # The largest error as a share of its tolerance.
     margin: float | None = None
     seconds: float = 0
+    # The shapes that were run, when the case was over the size budget.
+    reduced: str | None = None
+    # What the backend looked for in its table of lowerings, whether or not it was there.
+    asked: tuple[str, ...] = ()
+    # False when this says more about the moment than about the case, as a crash may.
+    repeatable: bool = True
+
+    @property
+    def state(self) -> State:
+        names = {c.lowering.op + _KIND_MARKS.get(c.lowering.kind, "") for c in self.causes}
+        return State(self.outcome, tuple(sorted(names)))
 
 
 @dataclass(frozen=True)
@@ -200,6 +261,8 @@ class Settings:
 
     x64: bool = False
     matmul_precision: str | None = None
+    # Modules to import before the backend starts.
+    imports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pandas as pd
 from opcov import planning, runfile
 from opcov.errors import OpcovError, suggestion
 from opcov.files import prepare_folder, write_atomically
-from opcov.reports import guides, page, tables, terminal, workaround
+from opcov.reports import guides, ledger, page, tables, terminal, workaround
 from opcov.reports.layout import WORKAROUND, Layout
 from opcov.weights import check_weights
 
@@ -49,6 +49,11 @@ class Run:
         """One row for each distinct call, backend and mode."""
         return tables.cases(self._document)
 
+    @cached_property
+    def latent(self) -> pd.DataFrame:
+        """The faults that only probes met."""
+        return tables.latent(self._document)
+
     def weighted(self, weights: Mapping[str, float]) -> "Run":
         """The same run, ranked with these weights. Other models weigh 1."""
         checked = check_weights(weights, self._layout.guides)
@@ -83,6 +88,12 @@ class Run:
         write_atomically(folder / runfile.NAME, msgspec.json.encode(self._document) + b"\n")
         for name in ("models", "ops", "fallbacks", "cases"):
             write_atomically(folder / f"{name}.csv", tables.to_csv(getattr(self, name)))
+        for name, table in (
+            ("latent", self.latent),
+            ("ledger", ledger.table(self._document["traces"])),
+        ):
+            if len(table) or (folder / f"{name}.csv").exists():
+                write_atomically(folder / f"{name}.csv", tables.to_csv(table))
         texts = {"report.html": page.page(layout), WORKAROUND: workaround.workaround(layout)}
         texts |= {path: self.guide(model) for model, path in layout.guides.items()}
         for (backend, blocker), row in layout.guidance.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.markdown import Markdown
 
-from opcov import planning
+from opcov import merging, planning
 from opcov.errors import OpcovError, printable, suggestion
 from opcov.reports.terminal import print_next_steps, print_summary
 from opcov.run import Run
@@ -41,6 +41,13 @@ def report(location: Path, weights: Path | None, xla_checkout: Path | None) -> N
     Run(document).save(folder)
     print_summary(document)
     print_next_steps(document, folder)
+
+
+def merge(shards: list[Path], out: Path) -> None:
+    document = merging.merge({str(shard): read_run(shard) for shard in shards})
+    Run(document).save(out)
+    print_summary(document)
+    print_next_steps(document, out)
 
 
 def what_if(ops: list[str], folder: Path) -> None:

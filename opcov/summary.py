@@ -10,6 +10,8 @@ from opcov.names import without_overload
 from opcov.records import FAILURES, Cause, Recording, Site, Trace, WholeModel
 from opcov.runfile import FORMAT, Row
 
+_SITES = 20
+
 
 @dataclass(frozen=True)
 class _Failure:
@@ -26,16 +28,30 @@ class _Failure:
 def summarise(traces: Sequence[Trace], checks: Sequence[Checked], modes: Sequence[str]) -> Row:
     models = [_model_row(t, checked, mode) for checked in checks for mode in modes for t in traces]
     verdicts = list(_verdict_rows(traces, checks, modes))
+    cached = sum(row["cached"] for row in verdicts)
     return {
         "format": FORMAT,
         "opcov": __version__,
         "modes": list(modes),
         "backends": [asdict(checked.info) for checked in checks],
-        "traces": [{"model": t.model, "versions": t.versions, "notes": t.notes} for t in traces],
+        "traces": list(map(trace_row, traces)),
         "models": models,
-        "cases": {"total": len(verdicts), "run": len(verdicts), "cached": 0},
+        "cases": {"total": len(verdicts), "run": len(verdicts) - cached, "cached": cached},
         "verdicts": verdicts,
         "guidance": list(_guidance_rows(checks)),
+        "latent": [row for c in checks for mode in modes for row in _latent_rows(traces, c, mode)],
+    }
+
+
+def trace_row(trace: Trace) -> Row:
+    thinned = (f"{mode}: {note}" for mode, found in trace.modes.items() for note in found.notes)
+    return {
+        "model": trace.model,
+        "versions": trace.versions,
+        "notes": [*trace.notes, *thinned],
+        "approximate": trace.approximate,
+        "group": trace.group,
+        "obstacle": trace.obstacle and asdict(trace.obstacle),
     }
 
 
@@ -80,6 +96,8 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> Row:
         "blockers": blockers,
         "fallbacks": [{"op": op, "count": count} for op, count in sorted(fallbacks.items())],
         "unchecked": gaps,
+        "approximate": trace.approximate,
+        "reduced": sum(verdict.reduced is not None for _, verdict in judged),
         "verdicts": dict(sorted(Counter(verdict.outcome for _, verdict in judged).items())),
     }
 
@@ -97,9 +115,8 @@ def _blockers(failures: Sequence[_Failure]) -> list[Row]:
             call = calls.setdefault(op, {"op": op, "count": 0, "cases": [], "sites": []})
             call["count"] += failure.count
             call["cases"] += [failure.case] if failure.case else []
-            call["sites"] += [
-                site for site in map(asdict, failure.sites) if site not in call["sites"]
-            ]
+            sites = (dict(vars(site)) for site in failure.sites if len(call["sites"]) < _SITES)
+            call["sites"] += [site for site in sites if site not in call["sites"]]
         described = {
             "verdict": cause.verdict,
             "detail": cause.detail,
@@ -108,6 +125,25 @@ def _blockers(failures: Sequence[_Failure]) -> list[Row]:
         }
         rows.append(asdict(cause.lowering) | described)
     return rows
+
+
+def _latent_rows(traces: Sequence[Trace], checked: Checked, mode: str) -> list[Row]:
+    """Faults that only a neighbour of a model's call meets. They block no model of this run."""
+    uses = [(t.model, use) for t in traces for use in t.modes[mode].uses] if checked.probes else []
+    rows: dict[str, Row] = {}
+    for model, use in uses:
+        met = {cause.lowering.id for cause in checked.verdicts[use.case.id].causes}
+        for probe in checked.probes.get(use.case.id, ()):
+            for cause in (c for c in checked.verdicts[probe.id].causes if c.lowering.id not in met):
+                view = {"backend": checked.info.name, "mode": mode, **asdict(cause.lowering)}
+                facts = {"verdict": cause.verdict, "detail": cause.detail, "advice": cause.advice}
+                row = rows.setdefault(
+                    cause.lowering.id, view | facts | {"models": [], "probes": []}
+                )
+                found = {"case": probe.id, "probe": probe.probe, "call": probe.summary}
+                row["models"] += [model] if model not in row["models"] else []
+                row["probes"] += [found] if found not in row["probes"] else []
+    return sorted(rows.values(), key=lambda row: (-len(row["probes"]), row["id"]))
 
 
 def _guidance_rows(checks: Sequence[Checked]) -> Iterator[Row]:
@@ -130,7 +166,8 @@ def _verdict_rows(
                 cases[use.case.id] = use.case
                 users[use.case.id].append(trace.model)
         for checked in checks:
-            for case_id, case in cases.items():
+            probes = {p.id: p for case_id in cases for p in checked.probes.get(case_id, ())}
+            for case_id, case in (cases | probes).items():
                 verdict = checked.verdicts[case_id]
                 yield {
                     "backend": checked.info.name,
@@ -148,6 +185,9 @@ def _verdict_rows(
                     "fallbacks": list(verdict.fallbacks),
                     "blockers": [cause.lowering.id for cause in verdict.causes],
                     "notes": list(verdict.notes),
+                    "reduced": verdict.reduced,
+                    "probe": case.probe,
+                    "cached": case_id in checked.cached,
                     "seconds": round(verdict.seconds, 3),
-                    "models": users[case_id],
+                    "models": users.get(case_id, []),
                 }

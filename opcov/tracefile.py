@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import lzma
 import math
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from opcov.errors import OpcovError
 from opcov.files import write_atomically
 from opcov.records import Trace
 
-FORMAT = 1
+FORMAT = 2
+COMPRESSED = ".xz"
 MAX_FILE_BYTES = 256 << 20
 MAX_CASES = 200_000
 MAX_ELEMENTS = 1 << 31
@@ -24,9 +26,9 @@ class _Header(msgspec.Struct):
 
 def read_trace(path: Path) -> Trace:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise OpcovError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a trace.")
-        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        content = _content(path).removeprefix(codecs.BOM_UTF8)
+        if (count := content.count(b'"case":')) > MAX_CASES:
+            raise OpcovError(f"{path} has {count:,} cases, over the limit of {MAX_CASES:,}.")
         version = msgspec.json.decode(content, type=_Header).format
         if version > FORMAT:
             raise OpcovError(
@@ -37,11 +39,22 @@ def read_trace(path: Path) -> Trace:
         _check_limits(trace, path)
     except OSError as error:
         raise OpcovError(f"Cannot read {path}: {error.strerror}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, lzma.LZMAError) as error:
         raise OpcovError(
             f"{path} is damaged or is not a trace ({error}). Write it again with `opcov trace`."
         ) from None
     return trace
+
+
+def _content(path: Path) -> bytes:
+    if (size := path.stat().st_size) <= MAX_FILE_BYTES:
+        content = path.read_bytes()
+        if path.suffix == COMPRESSED:
+            content = lzma.LZMADecompressor().decompress(content, MAX_FILE_BYTES + 1)
+        size = len(content)
+    if size > MAX_FILE_BYTES:
+        raise OpcovError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a trace.")
+    return content
 
 
 def _check_limits(trace: Trace, path: Path) -> None:
@@ -61,7 +74,8 @@ def _check_limits(trace: Trace, path: Path) -> None:
 
 def write_trace(trace: Trace, path: Path) -> None:
     content = msgspec.json.encode({"format": FORMAT, **_compact(trace)})
-    write_atomically(path, content.replace(b'{"case":{', b'\n{"case":{') + b"\n")
+    content = content.replace(b'{"case":{', b'\n{"case":{') + b"\n"
+    write_atomically(path, lzma.compress(content) if path.suffix == COMPRESSED else content)
 
 
 def _compact(value: Any) -> Any:

@@ -25,7 +25,7 @@ def code(value: object) -> str:
     return f"{fence}{pad}{text}{pad}{fence}"
 
 
-def _block(source: str) -> str:
+def block(source: str) -> str:
     fence = "`" * max(3, max(map(len, re.findall("`+", source)), default=0) + 1)
     return f"{fence}python\n{source.rstrip()}\n{fence}"
 
@@ -41,18 +41,37 @@ def guide(layout: Layout, trace: Row, rows: list[Row]) -> str:
     parts = [f"# {code(trace['model'])}", "\n".join(map(_status, rows))]
     if trace["notes"]:
         parts.append(f"Traced as: {code('; '.join(trace['notes']))}")
+    if obstacle := trace.get("obstacle"):
+        parts.append(f"Not traced ({obstacle['cause']}). The way out: {code(obstacle['way_out'])}")
     described: set[tuple[str, str]] = set()
     for row in rows:
         if row["blockers"] or row["fallbacks"] or row["unchecked"]:
             parts.append(f"## {code(row['backend'])} in {code(row['mode'])} mode")
             parts += _view(layout, row, described)
+    if latent := layout.latent.get(trace["model"]):
+        parts += [
+            "## Latent faults",
+            "The model does not meet these, but calls much like its own do.",
+        ]
+        parts += [part for row in latent for part in _latent(layout, row)]
     return "\n\n".join(parts) + "\n"
+
+
+def _latent(layout: Layout, row: Row) -> Iterator[str]:
+    yield f"### {code(row['op'])} on {code(row['backend'])}, {code(row['mode'])}: {row['verdict']}"
+    probes = _listed(dict.fromkeys(found["probe"] for found in row["probes"]))
+    yield f"- **What is wrong:** {code(row['detail'])}\n- **With:** {probes}"
+    blocker = row | {"calls": [{"cases": [found["case"] for found in row["probes"]]}]}
+    yield from _fix(layout, row["backend"], blocker)
+    yield from _repro(layout, row["backend"], blocker)
 
 
 def _status(row: Row) -> str:
     line = f"- {code(row['backend'])}, {code(row['mode'])}: **{row['status']}**"
     if row["status"] == "untraced":
         return f"{line}: {code(row['reason'])}"
+    if row.get("reduced"):
+        line += f", with {row['reduced']} calls run at a reduced size"
     if row["whole_model"] == "passed":
         return f"{line}. The whole model runs right" + (
             " once these are fixed." if row["blockers"] else "."
@@ -131,6 +150,13 @@ def _location(layout: Layout, backend: str, blocker: Row) -> str:
     source = blocker["source"] or (blocker["id"] if blocker["id"].startswith("xla::") else None)
     if source is None and not backend.startswith(("torchax", "torch_xla2")):
         return f"This backend does not report where it implements {code(blocker['op'])}."
+    if blocker["id"] == "torch.no_grad":
+        return (
+            "The backend differentiates straight through `torch.no_grad()`. It must stop gradients "
+            "while grad mode is off. Until then, call `.detach()` on the block's result."
+        )
+    if blocker["id"].startswith("program:"):
+        return "No one lowering is at fault: the calls go wrong only when they run together."
     if source is None:
         return (
             f"No one lowering is at fault: PyTorch builds {code(blocker['op'])} from other calls, "
@@ -172,8 +198,8 @@ def _repro(layout: Layout, backend: str, blocker: Row) -> Iterator[str]:
         return
     file = layout.repros[backend, blocker["id"], explanation["case"]]
     yield f"opcov ran [{code(file)}](../{file}) and saw it exit 1. It exits 0 once this is fixed."
-    yield _block(explanation["repro"])
+    yield block(explanation["repro"])
     yield "#### Regression test"
     if explanation["test_file"]:
         yield f"For {code(explanation['test_file'])}:"
-    yield _block(explanation["test"])
+    yield block(explanation["test"])

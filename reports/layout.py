@@ -1,13 +1,18 @@
 """Where a run's files lie in its output folder, and the look-ups that reports share."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cached_property
 
 from opcov.files import file_stem, short_hash
 from opcov.runfile import Row
 
 WORKAROUND = "workaround.py"
+
+
+def repro_file(backend: str, op: str, blocker: str, case: str) -> str:
+    name = re.sub(r"\W+", "_", f"{backend[:20]}_{op[:60]}", flags=re.ASCII)
+    return f"repro/{name}_{short_hash(backend + blocker + case)}.py"
 
 
 class Layout:
@@ -39,15 +44,24 @@ class Layout:
     @cached_property
     def repros(self) -> dict[tuple[str, str, str], str]:
         """The file of each repro, by backend, blocker id and case."""
-        ops = {(row["backend"], row["id"]): row["op"] for row in self.document["ranking"]}
+        faults = (*self.document.get("latent", ()), *self.document["ranking"])
+        ops = {(row["backend"], row["id"]): row["op"] for row in faults}
         files = {}
         for (backend, blocker), row in self.guidance.items():
-            name = re.sub(r"\W+", "_", f"{backend[:20]}_{ops[backend, blocker][:60]}", flags=re.A)
             for case in (found["case"] for found in row["explanations"] if found["repro"]):
-                files[backend, blocker, case] = (
-                    f"repro/{name}_{short_hash(backend + blocker + case)}.py"
+                files[backend, blocker, case] = repro_file(
+                    backend, ops[backend, blocker], blocker, case
                 )
         return files
+
+    @cached_property
+    def latent(self) -> dict[str, list[Row]]:
+        """By model, the faults that neighbours of its calls meet."""
+        found = defaultdict(list)
+        for row in self.document.get("latent", ()):
+            for model in row["models"]:
+                found[model].append(row)
+        return found
 
     def explanation(self, backend: str, blocker: Row) -> Row | None:
         """The explanation nearest to how this model meets the blocker, with a repro if any has."""

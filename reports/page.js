@@ -20,7 +20,8 @@ function make(tag, attributes, ...children) {
 }
 
 const code = (text) => make("code", {}, text);
-const modelLink = (name) => make("a", { href: guides.get(name) }, name);
+const approximate = new Set(data.traces.filter((trace) => trace.approximate).map((trace) => trace.model));
+const modelLink = (name) => make("a", { href: guides.get(name) }, name, approximate.has(name) ? " (approximate)" : null);
 const section = (title, note, ...body) =>
   make("section", {}, make("h2", {}, title), note && make("p", {}, note), ...body);
 
@@ -146,6 +147,30 @@ function fallbacks(view) {
   return view.fallbacks.length ? section("CPU fallbacks", "Right, but slow.", table(columns, view.fallbacks)) : null;
 }
 
+function latent(view) {
+  const columns = [
+    ["Op", (row) => row.op, code],
+    ["Verdict", (row) => row.verdict, badge],
+    ["With", (row) => [...new Set(row.probes.map((found) => found.probe))].join("; "), String, "long"],
+    ["What is wrong", (row) => row.detail, String, "long"],
+    ["Guide", (row) => row.models[0], modelLink],
+  ];
+  const note = "No model here meets these, but calls much like theirs do.";
+  return view.latent.length ? section("Latent faults", note, table(columns, view.latent)) : null;
+}
+
+function ledger() {
+  const columns = [
+    ["Model", (row) => row.model, modelLink],
+    ["Cause", (row) => row.obstacle.cause],
+    ["Error", (row) => row.obstacle.error, String, "long"],
+    ["Way out", (row) => row.obstacle.way_out, String, "long"],
+  ];
+  const rows = data.traces.filter((trace) => trace.obstacle);
+  const totals = data.ledger.map((line) => make("p", {}, line));
+  return totals.length ? section("Ledger", null, ...totals, rows.length ? table(columns, rows) : null) : null;
+}
+
 function ops(view) {
   const cases = make("div", { id: "cases" });
   const caseColumns = [
@@ -205,7 +230,7 @@ function versions() {
 const tabs = [...document.querySelectorAll("nav button")];
 function show(index) {
   tabs.forEach((tab, at) => tab.setAttribute("aria-pressed", at === index));
-  const parts = [nextFixes, modelChanges, matrix, fallbacks, ops, notChecked, versions];
+  const parts = [nextFixes, modelChanges, matrix, latent, fallbacks, ops, notChecked, ledger, versions];
   document.querySelector("main").replaceChildren(...parts.map((part) => part(data.views[index])).filter(Boolean));
 }
 tabs.forEach((tab, index) => (tab.onclick = () => show(index)));

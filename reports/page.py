@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import jinja2
 
+from opcov.reports import ledger
 from opcov.reports.layout import Layout
 from opcov.runfile import Row, by_view
 
@@ -21,9 +22,10 @@ def page(layout: Layout) -> str:
     document = layout.document
     ranking, verdicts = by_view(document["ranking"]), by_view(document["verdicts"])
     fallbacks = by_view(document["fallback_ranking"])
+    latent = by_view(document.get("latent", ()))
     views = [
         _view(layout, key, models, ranking.get(key, []), verdicts.get(key, []))
-        | {"fallbacks": fallbacks.get(key, [])}
+        | {"fallbacks": fallbacks.get(key, []), "latent": latent.get(key, [])}
         for key, models in by_view(document["models"]).items()
     ]
     traces = [
@@ -33,6 +35,7 @@ def page(layout: Layout) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = {name: (_ASSETS / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
     data = {"views": views, "backends": document["backends"], "traces": traces}
+    data["ledger"] = list(ledger.totals(traces))
     template = environment.from_string(assets["html"])
     return template.render(data=data, version=document["opcov"], css=assets["css"], js=assets["js"])
 
@@ -66,6 +69,12 @@ def _view(
     }
 
 
+def _remarks(row: Row) -> tuple[str, ...]:
+    probe = row.get("probe") and f"a probe: {row['probe']}"
+    reduced = row.get("reduced") and f"ran at a reduced size: {row['reduced']}"
+    return (row["detail"], *row["notes"], probe or "", reduced or "")
+
+
 def _ops(verdicts: list[Row]) -> list[Row]:
     by_op = defaultdict(list)
     for row in verdicts:
@@ -88,7 +97,7 @@ def _ops(verdicts: list[Row]) -> list[Row]:
                         r["verdict"],
                         r["margin"],
                         r["rule"],
-                        "; ".join(filter(None, (r["detail"], *r["notes"]))),
+                        "; ".join(filter(None, _remarks(r))),
                     ]
                     for r in shown
                 ],

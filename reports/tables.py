@@ -29,7 +29,10 @@ def models(document: Document) -> pd.DataFrame:
         "whole_model",
         "reason",
     ]
-    return pd.DataFrame(rows, columns=columns + [f"cases_{outcome}" for outcome in outcomes])
+    added = ["approximate", "reduced"]
+    return pd.DataFrame(
+        rows, columns=columns + [f"cases_{outcome}" for outcome in outcomes] + added
+    )
 
 
 def ops(document: Document) -> pd.DataFrame:
@@ -43,6 +46,15 @@ def fallbacks(document: Document) -> pd.DataFrame:
     return pd.DataFrame(document["fallback_ranking"], columns=columns)
 
 
+def latent(document: Document) -> pd.DataFrame:
+    rows = [
+        row | {"probes": [f"{found['call']} with {found['probe']}" for found in row["probes"]]}
+        for row in document.get("latent", ())
+    ]
+    columns = "backend mode op verdict kind source detail probes models id"
+    return pd.DataFrame(rows, columns=columns.split())
+
+
 def cases(document: Document) -> pd.DataFrame:
     def describe(lowering: Mapping[str, str]) -> str:
         return lowering["op"] + (f" ({lowering['source']})" if lowering["source"] else "")
@@ -51,12 +63,17 @@ def cases(document: Document) -> pd.DataFrame:
         row | {"lowerings": list(map(describe, row["lowerings"]))} for row in document["verdicts"]
     ]
     columns = "backend mode op verdict detail call rule margin lowerings fallbacks blockers notes"
-    columns += " models seconds case"
+    columns += " models seconds case reduced probe cached"
     return pd.DataFrame(rows, columns=columns.split())
 
 
 def to_csv(table: pd.DataFrame) -> bytes:
-    return table.map(_cell).to_csv(index=False).encode()
+    texts = table.select_dtypes(exclude=["number", "bool"]).columns
+    return (
+        table.assign(**{name: table[name].map(_cell) for name in texts})
+        .to_csv(index=False)
+        .encode()
+    )
 
 
 def _cell(value: Any) -> Any:

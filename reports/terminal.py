@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opcov.errors import printable
+from opcov.reports import ledger
 from opcov.runfile import Row, by_view
 
 _MODEL_ROWS = 12
@@ -62,7 +63,8 @@ def _render_backends(document: Row, console: Console) -> None:
 def _render(document: Row, console: Console) -> None:
     _render_backends(document, console)
     console.print()
-    console.print(_statuses(by_view(document["models"])))
+    if document["models"]:
+        console.print(_statuses(by_view(document["models"])))
     for part in (*_rankings(document), *_remarks(document)):
         console.print(part, no_wrap=True, overflow="ellipsis")
 
@@ -90,7 +92,8 @@ def _statuses(groups: Mapping[tuple[str, str], Sequence[Row]]) -> Table:
     if len(lines) > _MODEL_ROWS:
         lines.sort(key=lambda rows: _WORST_FIRST.index(rows[0]["status"]))
     for rows in lines[:_MODEL_ROWS]:
-        table.add_row(_text(rows[0]["model"]), *map(_status, rows))
+        mark = " (approximate)" if rows[0].get("approximate") else ""
+        table.add_row(_text(rows[0]["model"] + mark), *map(_status, rows))
     if len(lines) > _MODEL_ROWS:
         table.add_row(_text(f"{len(lines) - _MODEL_ROWS} more in models.csv", "dim"))
     return table
@@ -150,7 +153,23 @@ def _remarks(document: Row) -> Iterator[RenderableType]:
         if ops := ", ".join(dict.fromkeys(row["op"] for row in rows)):
             yield _text(f"{backend['name']} falls back to the CPU for {ops}")
     verdicts = Counter(row["verdict"] for row in document["verdicts"])
-    yield _text(f"Cases: {_tally(verdicts) or 'none'}.")
+    for (name, mode), rows in by_view(document.get("latent", ())).items():
+        ops = ", ".join(dict.fromkeys(row["op"] for row in rows))
+        yield _text(f"Latent in {name} {mode} ({len(rows)}, see latent.csv): {ops}")
+    yield from map(_text, ledger.totals(document["traces"]))
+    cached = document["cases"]["cached"]
+    yield _text(
+        f"Cases: {_tally(verdicts) or 'none'}."
+        + (f" {cached:,} came from the cache." if cached else "")
+    )
+    if reduced := sum(bool(row.get("reduced")) for row in document["verdicts"]):
+        yield _text(
+            f"{reduced:,} were over the size budget and ran smaller; --full-size runs them whole."
+        )
+    if shard := document.get("shard"):
+        yield _text(
+            f"This is shard {shard['index']} of {shard['count']}; `opcov merge` joins them."
+        )
     traced = [row for row in document["models"] if row["status"] != "untraced"]
     skipped = next(
         (row["whole_model_reason"] for row in traced if row["whole_model"] == "not_run"), None

@@ -8,7 +8,7 @@ from pathlib import Path
 from opcov.files import scratch_folder
 from opcov.options import Options
 from opcov.tracefile import write_trace
-from opcov.tracers.targets import STARTER, Target
+from opcov.tracers.messages import STARTER, Target
 from opcov.tracers.weights import NOTE
 from opcov.tracing import trace_models
 

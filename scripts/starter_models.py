@@ -10,7 +10,7 @@ import transformers
 
 from opcov.tracers.libraries import load_library_model, transformers_inputs
 from opcov.tracers.loaders import Model
-from opcov.tracers.targets import Target
+from opcov.tracers.messages import Target
 from opcov.tracers.weights import make_revealing
 
 Built = tuple[torch.nn.Module, tuple[object, ...], dict[str, object]]

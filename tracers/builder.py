@@ -13,9 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opcov.calls import batching, operations
 from opcov.calls.arguments import BACKEND, BATCHED, CPU, Unsupported, encode, short_name, tensors_in
 from opcov.calls.graph import Graph, Step
+from opcov.calls.labels import label
 from opcov.calls.oplog import OpLog, storage_of
-from opcov.names import base_name
+from opcov.names import base_name, without_overload
 from opcov.records import Call, Site
+from opcov.tracers import bulk
 
 OTHER_TRANSFORM = "calls under a torch.func transform other than vmap"
 _IN_PLACE = re.compile(r".*[^_]_|__i(and|or|xor|lshift|rshift|mod|div|pow|floordiv)__")
@@ -36,6 +38,11 @@ class GraphBuilder:
     def place(self, tensor: torch.Tensor) -> None:
         """Count a tensor that no recorded call made as being on the backend."""
         self._device.setdefault(batching.unwrap(tensor)[0], None)
+
+    def slots_of(self, value: Any) -> list[int]:
+        """The slots of the tensors that can be reached from a value."""
+        slots = (self._device.get(tensor) for tensor in reachable_tensors(value))
+        return list(dict.fromkeys(slot for slot in slots if slot is not None))
 
     def is_placed(self, tensor: torch.Tensor) -> bool:
         return batching.unwrap(tensor)[0] in self._device
@@ -84,8 +91,11 @@ class GraphBuilder:
             return self.record_unchecked(name, function, args, kwargs, site, str(error))
 
         step = Step(Call(name, encoded, encoded_kwargs, **_ambient_state()), site)
+        step.tracked = [slot for slot, tensor in inputs.items() if tensor.requires_grad]
         log = OpLog()
         result = self._run(function, args, kwargs, log)
+        dispatched = (without_overload(str(dispatch.op)) for dispatch in log.dispatches)
+        step.ops = list(dict.fromkeys((label(name, log.dispatches), *dispatched)))
         self._note_writes(step, inputs, log)
         in_place = bool(
             _IN_PLACE.fullmatch(base_name(name)) or kwargs.get("inplace") or step.writes
@@ -132,8 +142,7 @@ class GraphBuilder:
 
     def finish(self, *visible: Any) -> Graph:
         """Close the graph. `visible` is what the caller can look at afterwards."""
-        slots = (self._device.get(tensor) for tensor in reachable_tensors(visible))
-        self.graph.results = list(dict.fromkeys(slot for slot in slots if slot is not None))
+        self.graph.results = self.slots_of(visible)
         return self.graph
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any, log: OpLog | None) -> Any:
@@ -182,7 +191,7 @@ class GraphBuilder:
             return tensor, None
         if self.is_placed(tensor):
             tensor = torch.ops.aten.alias(tensor)
-        slot = self._device[tensor] = self._new_slot()
+        slot = self._device[tensor] = self._new_slot(tensor)
         self._by_storage.setdefault(tensor.untyped_storage(), {})[_geometry(tensor)] = slot
         if parent is not None:
             step.views.append((slot, parent))
@@ -191,9 +200,10 @@ class GraphBuilder:
     def _slot(self, tensor: torch.Tensor) -> int:
         if (known := self._device.get(tensor)) is not None:
             return known
-        slot = self._new_slot()
+        slot = self._new_slot(tensor)
         with torch.inference_mode(False):
-            self.graph.constants[slot] = tensor.detach().clone()
+            constant = tensor.detach()
+            self.graph.constants[slot] = constant if bulk.is_mapped(tensor) else constant.clone()
         if tensor.requires_grad and tensor.is_leaf:
             self.graph.requires_grad.add(slot)
         if self.is_placed(tensor):
@@ -203,7 +213,9 @@ class GraphBuilder:
             self.graph.host.add(slot)
         return slot
 
-    def _new_slot(self) -> int:
+    def _new_slot(self, tensor: torch.Tensor) -> int:
+        if tensor.is_floating_point() or tensor.is_complex():
+            self.graph.inexact.add(self._slot_count)
         self._slot_count += 1
         return self._slot_count - 1
 

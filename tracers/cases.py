@@ -1,5 +1,6 @@
 """Cutting one step out of a Graph as a Case that stands alone."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,19 @@ _MAX_VIEWS = 8
 
 
 @dataclass(frozen=True)
+class Detail:
+    """How much of a model its trace keeps."""
+
+    # Calls that differ only in their lengths.
+    family: int = 32
+    # Tensors of so many elements are kept exactly, and indices that compress to so many bytes.
+    exact_up_to: int = recipes.SMALL
+    index_limit: int = recipes.INDEX_LIMIT
+    # Recipes for at most so many elements are tried on the CPU before they are stored.
+    tried_up_to: float = math.inf
+
+
+@dataclass(frozen=True)
 class _Outline:
     """A case before its values are chosen: its steps, and the graph's slots that feed them."""
 
@@ -30,7 +44,8 @@ class _Outline:
 class CaseMaker:
     """Makes cases from the steps of a graph, given the values of a replay just before each."""
 
-    def __init__(self, graph: Graph, values: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, graph: Graph, values: Mapping[int, torch.Tensor], detail: Detail) -> None:
+        self._detail = detail
         self._graph = graph
         self._values = values
         self._parents = graph.parents()
@@ -51,15 +66,24 @@ class CaseMaker:
         view_ops = [self._graph.steps[view].call.op for view in outline.views]
         return repr((view_ops, self._skeleton(_Outline(index, [], step.call.inputs))))
 
+    def skeleton(self, index: int, alias: tuple[int, int] | None) -> Case:
+        """The case without its values."""
+        step = self._graph.steps[index]
+        if step.unchecked:
+            return Case(Call(step.call.op), unchecked=step.unchecked)
+        outline = self._outline(index, alias)
+        assert outline is not None
+        return self._skeleton(outline)
+
     def case(self, index: int, alias: tuple[int, int] | None) -> Case:
         """The most compact form on which the CPU behaves as it does on the real values."""
         step = self._graph.steps[index]
         if step.unchecked:
-            return Case(Call(step.call.op), unchecked=step.unchecked)
+            return self.skeleton(index, alias)
         viewed = self._outline(index, alias)
         assert viewed is not None
         flat = viewed if alias else _Outline(index, [], step.call.inputs)
-        least = recipes.SMALL
+        least = self._detail.exact_up_to
         if recipes.STRUCTURED.search(step.call.op):
             least = _LARGE if step.call.op.startswith(("torch.", "aten.")) else _MEDIUM
         attempts = [(viewed, least), (viewed, _MEDIUM), (flat, least), (flat, _LARGE)]
@@ -68,7 +92,11 @@ class CaseMaker:
         for outline, limit in attempts:
             case = self._with_values(outline, max(limit, least))
             cases.append(case)
-            if all(spec.sketch is None for spec in case.tensors):
+            sketched = [math.prod(spec.shape) for spec in case.tensors if spec.sketch]
+            # The attempts that follow would keep none of these exactly.
+            if not outline.views and min(sketched, default=math.inf) > _LARGE:
+                return case
+            if not sketched or sum(sketched) > self._detail.tried_up_to:
                 return case
             health = _health(case, [recipes.build(spec) for spec in case.tensors])
             if health == _HEALTHY:
@@ -121,7 +149,8 @@ class CaseMaker:
                 None if slot is None else numbers.setdefault(slot, len(numbers))
                 for slot in call.outputs
             )
-            return replace(call, outputs=outputs, unread=())
+            wrt = call.wrt if index == outline.index and outline.reader is None else ()
+            return replace(call, outputs=outputs, unread=(), wrt=tuple(numbers[s] for s in wrt))
 
         views = tuple(renumber(view) for view in outline.views if view < outline.index)
         call = renumber(outline.index)
@@ -136,7 +165,7 @@ class CaseMaker:
     def _with_values(self, outline: _Outline, exact_up_to: int) -> Case:
         case = self._skeleton(outline)
         specs = (
-            recipes.with_values(spec, self._values[slot], exact_up_to)
+            recipes.with_values(spec, self._values[slot], exact_up_to, self._detail.index_limit)
             for spec, slot in zip(case.tensors, outline.sources, strict=True)
         )
         return replace(case, tensors=tuple(specs))

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from opcov.calls.arguments import BACKEND, BATCHED, tensors_in
 from opcov.calls.graph import Graph, Step
 from opcov.names import base_name
 from opcov.records import Site
+from opcov.tracers import training
 from opcov.tracers.builder import OTHER_TRANSFORM, GraphBuilder, reachable_tensors
 from opcov.tracers.hidden import HiddenCalls
 from opcov.tracers.sites import source_line
@@ -38,13 +39,32 @@ _METADATA = frozenset(
 _COPYING_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
-def record_eager(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+def record_eager(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    placed: Iterable[torch.Tensor] | None = None,
+    grad: bool = False,
+    train: bool = False,
+) -> Graph:
+    """`placed` is what starts on the backend beside the module's state: by default, the inputs."""
     recorder = _Recorder(module)
-    for tensor in (*module.parameters(), *module.buffers(), *reachable_tensors((args, kwargs))):
-        recorder.builder.place(tensor)
-    with torch.no_grad(), recorder.tracking_modules(), recorder.hidden_calls, recorder:
+    builder = recorder.builder
+    placed = reachable_tensors((args, kwargs)) if placed is None else placed
+    for tensor in (*module.parameters(), *module.buffers(), *placed):
+        builder.place(tensor)
+    with (
+        torch.set_grad_enabled(grad or train),
+        training.watching_functions(builder) if train else contextlib.nullcontext(),
+        recorder.tracking_modules(),
+        recorder.hidden_calls,
+        recorder,
+    ):
         result = module(*args, **kwargs)
-    return recorder.builder.finish(result, args, kwargs, module)
+    if train:
+        training.mark_differentiated(builder.graph, builder.slots_of(result))
+    return builder.finish(result, args, kwargs, module)
 
 
 class _Recorder(TorchFunctionMode):

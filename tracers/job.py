@@ -1,41 +1,49 @@
 """Tracing one model, inside a process of its own."""
 
-import copy
+import contextlib
+import importlib
 import os
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from traceback import extract_tb
-from typing import Any
 
 import numpy as np
 import torch
 import torch._dynamo
 import torch.export._trace
 
-from opcov.calls.graph import Graph
 from opcov.errors import OpcovError, one_line
-from opcov.records import Recording
-from opcov.tracers.builder import reachable_tensors
+from opcov.records import Recording, Trace
+from opcov.tracers import opinfo
 from opcov.tracers.dedupe import dedupe
-from opcov.tracers.eager import record_eager
-from opcov.tracers.export import export, record_export
 from opcov.tracers.libraries import load_library_model
 from opcov.tracers.loaders import Model, load_python
-from opcov.tracers.messages import Job, Progress
+from opcov.tracers.messages import LIBRARIES, OPINFO, TORCHBENCH, Job, Progress
+from opcov.tracers.recorders import ModelRecorder, ProgramRecorder
 from opcov.tracers.sites import source_line
-from opcov.tracers.targets import LIBRARIES
+from opcov.tracers.torchbench.loader import load_torchbench_model
 
-_LIBRARY_NAMES = ("torch", "torchvision", "torchaudio", "timm", "transformers", "diffusers")
+_LIBRARY_NAMES = (
+    *("torch", "torchvision", "torchaudio", "timm", "transformers", "diffusers"),
+    *("detectron2", "doctr", "effdet", "torch_geometric"),
+)
 
 
 class Tracer:
-    """Serves tracing jobs. `model` is what a target of kind `object` stands for."""
+    """Serves tracing jobs. `model` is what a target of kind `object` stands for.
 
-    def __init__(self, model: Model | None = None) -> None:
+    Modules in `preload` are imported once here, and not in each model's process.
+    """
+
+    def __init__(self, model: Model | None = None, preload: Sequence[str] = ()) -> None:
         self._model = model
+        for name in preload:
+            # A model that needs it will fail to import it, and say so.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
 
     def start(self) -> None:
         # One thread gives the same floats whatever the core count, and is safe after a fork.
@@ -48,28 +56,35 @@ class Tracer:
         random.seed(0)
         np.random.seed(0)
         torch.manual_seed(0)
-        notes: tuple[str, ...] = ()
+        if job.target.kind == OPINFO:
+            opinfo.trace_entry(job, notify)
+            return
+        recorder: ModelRecorder | ProgramRecorder
+        is_program = job.target.kind == "pt2"
         try:
-            if job.target.kind == "pt2":
-                tracers = _program_tracers(job.target.location)
+            if is_program:
+                recorder = ProgramRecorder(job.target.location)
             else:
-                model = self._load(job)
-                tracers, notes = _model_tracers(model), model.notes
+                recorder = ModelRecorder(self._load(job), job.dtype)
         except OpcovError as error:
-            notify(Progress(error=str(error), bad_input=True))
+            notify(Progress(error=str(error), bad_input=job.target.kind != TORCHBENCH))
             return
         except (Exception, SystemExit) as error:
             notify(Progress(error=f"the model could not be built: {_explain(error)}"))
             return
         loaded = (sys.modules[name] for name in _LIBRARY_NAMES if name in sys.modules)
-        versions = {library.__name__: str(library.__version__) for library in loaded}
-        notify(Progress(versions=versions, notes=notes))
+        versions = {each.__name__: str(getattr(each, "__version__", "unknown")) for each in loaded}
+        model, dtype = recorder.model, None if is_program else job.dtype
+        head = Trace(job.target.name, {}, versions, model.notes, dtype, model.approximate)
+        notify(Progress(head=head))
         for mode in job.modes:
-            notify(_trace(mode, tracers[mode], job.graphs))
+            notify(_trace(mode, recorder, job.graphs))
 
     def _load(self, job: Job) -> Model:
         if job.target.kind in LIBRARIES:
             return load_library_model(job.target, job.pretrained)
+        if job.target.kind == TORCHBENCH:
+            return load_torchbench_model(job)
         model = self._model or load_python(job.target)
         for name, tensor in model.module.state_dict(keep_vars=True).items():
             if isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu":
@@ -80,71 +95,27 @@ class Tracer:
         return model
 
 
-def _trace(mode: str, tracer: Callable[[], Graph], graphs: Path | None) -> Progress:
+def _trace(mode: str, recorder: ModelRecorder | ProgramRecorder, graphs: Path | None) -> Progress:
+    model = recorder.model
     try:
-        graph = tracer()
+        graph = recorder.record(mode)
     except OpcovError as error:
         return Progress(mode, Recording(error=str(error)))
     except (Exception, SystemExit) as error:
         return Progress(mode, Recording(error=f"the model fails on the CPU: {_explain(error)}"))
     try:
-        recording = dedupe(graph)
+        with model.shortcuts:
+            recording = dedupe(graph, model.detail)
     except Exception as error:
         return Progress(mode, Recording(error=f"its calls do not replay: {one_line(error)}"))
-    if graphs is None:
-        return Progress(mode, recording)
+    if graphs is None or model.no_graph:
+        return Progress(mode, recording, error=model.no_graph if graphs else None)
     path = graphs / f"{os.getpid()}-{mode}.pt"
     try:
         graph.save(path)
     except (OSError, RuntimeError) as error:
         return Progress(mode, recording, error=f"its graph could not be stored: {one_line(error)}")
     return Progress(mode, recording, graph=path)
-
-
-def _model_tracers(model: Model) -> dict[str, Callable[[], Graph]]:
-    state = [(buffer, buffer.clone()) for buffer in model.module.buffers()]
-
-    def fresh_inputs() -> Any:
-        """A run may write to its inputs and buffers, and each mode must start from the same."""
-        for buffer, initial in state:
-            buffer.data = initial.clone()
-        memo = {id(t): t.detach().clone() for t in _graph_tensors((model.args, model.kwargs))}
-        return copy.deepcopy((model.args, model.kwargs), memo)
-
-    def eager() -> Graph:
-        with torch._dynamo.config.patch(disable=True):
-            return record_eager(model.module, *fresh_inputs())
-
-    def exported() -> Graph:
-        try:
-            program = export(model.module, *fresh_inputs())
-        except Exception as error:
-            raise OpcovError(f"torch.export failed: {one_line(error, 200)}") from None
-        return record_export(program, *fresh_inputs())
-
-    return {"eager": eager, "export": exported}
-
-
-def _graph_tensors(inputs: Any) -> Iterator[torch.Tensor]:
-    """Inputs that are part of an autograd graph, which `deepcopy` refuses."""
-    return (tensor for tensor in reachable_tensors(inputs) if not tensor.is_leaf)
-
-
-def _program_tracers(path: str) -> dict[str, Callable[[], Graph]]:
-    try:
-        program = torch.export.load(path)
-    except Exception as error:
-        raise OpcovError(
-            f"{path} does not load with torch {torch.__version__} ({one_line(error, 120)}). "
-            "Write it again with torch.export.save."
-        ) from None
-    if program.example_inputs is None:
-        raise OpcovError(f"{path} holds no example inputs. Save it with its example_inputs.")
-
-    def eager() -> Graph:
-        raise OpcovError("a .pt2 file holds only the exported graph")
-
-    return {"eager": eager, "export": lambda: record_export(program, *program.example_inputs)}
 
 
 def _explain(error: BaseException) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from opcov.errors import OpcovError, one_line, suggestion
 from opcov.tracers.loaders import Model
-from opcov.tracers.targets import Target
+from opcov.tracers.messages import Target
 from opcov.tracers.weights import make_revealing
 
 _TOKENS = 16

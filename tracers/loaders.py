@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 
 from opcov.errors import OpcovError, suggestion
-from opcov.tracers.targets import Target, unknown_target
+from opcov.tracers.cases import Detail
+from opcov.tracers.messages import Target, unknown_target
 
 
 @dataclass
@@ -21,6 +23,16 @@ class Model:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    approximate: bool = False
+    # It was built on the backend, so plain tensor attributes are there too.
+    built_on_device: bool = False
+    # Its forward pass differentiates.
+    needs_grad: bool = False
+    detail: Detail = field(default_factory=Detail)
+    # Recording and replaying happen inside this.
+    shortcuts: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    # Why its Graph is not to be stored.
+    no_graph: str | None = None
 
 
 def as_model(module: Any, args: Any, kwargs: Any = None) -> Model:

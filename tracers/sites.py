@@ -7,15 +7,17 @@ from pathlib import Path
 
 import torch
 
+from opcov import calls
+
 _TORCH = Path(torch.__file__).parent
-_OWN = Path(__file__).parent
+_OWN = (Path(__file__).parent, Path(calls.__file__).parent)
 
 
 @functools.cache
 def _describe(filename: str) -> tuple[str, bool] | None:
     """A portable name for a file, and whether it is part of torch."""
     path = Path(filename)
-    if filename.startswith("<") or path.parent == _OWN:
+    if filename.startswith("<") or any(map(path.is_relative_to, _OWN)):
         return None
     roots = [Path(entry) for entry in sys.path if path.is_relative_to(entry or ".")]
     short = path.relative_to(max(roots, key=lambda root: len(root.parts))) if roots else path.name

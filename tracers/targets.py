@@ -1,31 +1,29 @@
 """What users name on the command line. Nothing here imports torch."""
 
 import fnmatch
+import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from opcov.errors import OpcovError, suggestion
 from opcov.records import Trace
 from opcov.tracefile import read_trace
+from opcov.tracers.messages import (
+    LIBRARIES,
+    OPINFO,
+    STARTER,
+    STARTER_FOLDER,
+    TORCHBENCH,
+    Target,
+    unknown_target,
+)
+from opcov.tracers.torchbench import suite
 
-STARTER = "starter"
-LIBRARIES = ("torchvision", "timm", "hf")
-_STARTER_FOLDER = Path(__file__).parent / STARTER
 _FUNCTION = re.compile(r"(.+):([^\W\d]\w*)", re.DOTALL)
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
-
-
-@dataclass(frozen=True)
-class Target:
-    """A model that has yet to be traced."""
-
-    name: str
-    # `file`, `module`, `pt2`, `object`, or one of LIBRARIES.
-    kind: str
-    location: str = ""
-    function: str = "build"
 
 
 def name_of(model: Target | Trace) -> str:
@@ -33,14 +31,19 @@ def name_of(model: Target | Trace) -> str:
 
 
 def starter_files() -> dict[str, Path]:
-    return {f"{STARTER}:{path.stem}": path for path in sorted(_STARTER_FOLDER.glob("*.json"))}
+    return {f"{STARTER}:{path.stem}": path for path in sorted(STARTER_FOLDER.glob("*.json"))}
 
 
-def resolve(texts: Sequence[str]) -> list[Target | Trace]:
+def bundled_files() -> dict[str, Path]:
+    return starter_files() | suite.bundled_files()
+
+
+def resolve(texts: Sequence[str], torchbench: Path | None = None) -> list[Target | Trace]:
     """The models that the texts name, in order. No text at all means the starter set."""
     found: dict[str, tuple[str, Target | Trace]] = {}
-    for text in dict.fromkeys(texts or [f"{STARTER}:*"]):
-        for model in _resolve_one(text):
+    everything = f"{TORCHBENCH if torchbench else STARTER}:*"
+    for text in dict.fromkeys(texts or [everything]):
+        for model in _resolve_one(text, torchbench):
             name = name_of(model)
             if name in found and found[name][1] != model:
                 raise OpcovError(
@@ -51,15 +54,17 @@ def resolve(texts: Sequence[str]) -> list[Target | Trace]:
     return [model for _, model in found.values()]
 
 
-def _resolve_one(text: str) -> Sequence[Target | Trace]:
+def _resolve_one(text: str, torchbench: Path | None) -> Sequence[Target | Trace]:
     prefix, colon, rest = text.partition(":")
-    if colon and prefix == STARTER:
-        files = starter_files()
-        names = fnmatch.filter(files, text)
-        if not names:
-            hint = suggestion(text, files)
-            raise OpcovError(f"No bundled trace matches {text!r}.{hint} See `opcov models`.")
-        return [read_trace(files[name]) for name in names]
+    if colon and prefix == TORCHBENCH and (checkout := suite.find_checkout(torchbench)):
+        entries = suite.entries(checkout)
+        return [entries[name] for name in _matching(text, entries, f"model in {checkout}")]
+    if colon and prefix in (STARTER, TORCHBENCH):
+        files = bundled_files()
+        return [read_trace(files[name]) for name in _matching(text, files, "bundled trace")]
+    if colon and prefix == OPINFO:
+        names = _matching(text, _opinfo_names(), "OpInfo entry")
+        return [Target(name, OPINFO, name.partition(":")[2]) for name in names]
     if rest and prefix in LIBRARIES:
         return [Target(text, prefix, rest)]
 
@@ -83,16 +88,33 @@ def _resolve_one(text: str) -> Sequence[Target | Trace]:
     return [Target(location.rpartition(".")[2], "module", location, function)]
 
 
+def _matching(pattern: str, names: Collection[str], what: str) -> list[str]:
+    found = fnmatch.filter(names, pattern)
+    found = found or [name for name in names if fnmatch.fnmatch(name.lower(), pattern.lower())]
+    if not found:
+        hint = suggestion(pattern, names)
+        raise OpcovError(f"No {what} matches {pattern!r}.{hint} See `opcov models`.")
+    return found
+
+
+@functools.cache
+def _opinfo_names() -> list[str]:
+    command = [sys.executable, "-m", "opcov.tracers.opinfo"]
+    listing = subprocess.run(command, capture_output=True, text=True)
+    if listing.returncode:
+        raise OpcovError(
+            f"PyTorch's OpInfo does not load ({listing.stderr.strip().splitlines()[-1]}). "
+            "Run `pip install expecttest setuptools`."
+        )
+    return [f"{OPINFO}:{name}" for name in listing.stdout.split()]
+
+
 def _read_folder(folder: Path) -> list[Trace]:
-    paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json")
+    paths = sorted(
+        path for path in folder.iterdir() if path.name.lower().endswith((".json", ".json.xz"))
+    )
     if not paths:
         raise OpcovError(
             f"{folder} holds no traces. Write some with `opcov trace`, or name the model files."
         )
     return [read_trace(path) for path in paths]
-
-
-def unknown_target(text: str) -> str:
-    _, colon, rest = text.partition(":")
-    spelled = [f"{kind}:{rest}" for kind in (*LIBRARIES, STARTER)] if colon else starter_files()
-    return f"Unknown target {text!r}.{suggestion(text, spelled)} See `opcov models` for the forms."

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from opcov.tracers import bulk
 from opcov.tracers.loaders import Model
 
 NOTE = "random weights, with constant parameters perturbed and batch norms calibrated"
@@ -22,15 +22,14 @@ def make_revealing(model: Model) -> Model:
         if (
             parameter.is_floating_point()
             and parameter.numel()
+            and not bulk.is_mapped(parameter)
             and parameter.min() == parameter.max()
         ):
             parameter.add_(0.1 * torch.randn_like(parameter))
     # With their initial statistics, deep stacks of batch norms shrink activations towards zero.
-    norms = [
-        m for m in model.module.modules() if isinstance(m, _BatchNorm) and m.track_running_stats
-    ]
+    norms = [m for m in model.module.modules() if getattr(m, "running_var", None) is not None]
     if norms:
-        with contextlib.ExitStack() as hooks:
+        with contextlib.ExitStack() as hooks, model.shortcuts:
             for norm in norms:
                 hooks.enter_context(norm.register_forward_pre_hook(_calibrate))
             args, kwargs = copy.deepcopy((model.args, model.kwargs))

@@ -12,13 +12,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from opcov.backends import DEVICE_PREFIX, cures
+from opcov.backends import DEVICE_PREFIX, cures, fingerprint
+from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
 from opcov.calls.operations import resolve
+from opcov.messages import Code
 from opcov.names import without_overload
 from opcov.records import Cure, Lowering, Settings
 
 _NO_KERNEL = re.compile(r"(?:Could not run|The operator) '(\w+::[\w.]+)'")
+_COMPOSITE = (
+    "CompositeImplicitAutograd",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+)
 
 
 @dataclass
@@ -29,6 +36,8 @@ class Evidence:
     # Those among them that no other lowering called.
     outermost: list[Lowering] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
+    # The innermost lowering that an exception came out of.
+    raised_in: Lowering | None = None
 
 
 @dataclass
@@ -55,6 +64,11 @@ class Dialect:
     scope: str | None = None
     test_file: str | None = None
     test_class: str = "unittest.TestCase"
+    # Expressions for `function` compiled, and for its gradient by the positions in `wrt`.
+    compiled: str = "torch.compile(function)"
+    gradient: str = "by_autograd"
+    # What a model writes for autocast, with a place for the dtype.
+    autocast: str = "torch.autocast(torch.device(device).type, {})"
 
 
 class Adapter:
@@ -68,12 +82,17 @@ class Adapter:
     overlay: AbstractContextManager[Any] = contextlib.nullcontext()
     # The kinds of cure that `curing` can try, best first.
     cure_kinds: tuple[str, ...] = ("twin", "decomposition")
+    # Whether `compiled` takes any function, and not only an fx module.
+    compiles_closures = False
+    # The name of the backend's own way to run an exported program, if it has one.
+    export_route: str | None = None
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
         self.settings = settings
         self.package: ModuleType = torch
         self.libraries: list[ModuleType] = [torch]
+        self.compiler = "inductor"
 
     def start(self) -> None:
         """Start the backend, in a worker."""
@@ -81,6 +100,9 @@ class Adapter:
         self.download([self.upload(torch.zeros(1))])
         self.platform = self.device.type
         self.precision = self.settings.matmul_precision or "highest"
+        named = self.platform if self.platform in torch._dynamo.list_backends() else "inductor"
+        # The CPU is the control, and is not there to test a compiler.
+        self.compiler = "aot_eager" if self.platform == "cpu" else named
 
     def effective_settings(self) -> dict[str, Any]:
         return {"x64": not self.narrows, "matmul_precision": self.precision}
@@ -108,6 +130,35 @@ class Adapter:
     def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Copies on the CPU. This forces any work that the backend has put off."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+    def autocasting(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, dtype)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of tensors, compiled as the backend's users do it."""
+        torch._dynamo.reset()
+        optimised = torch.compile(function, backend=self.compiler, dynamic=False)
+
+        def run(*tensors: torch.Tensor) -> Any:
+            with self.running():
+                return optimised(*tensors)
+
+        return run
+
+    def exported(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
+        """The program by way of `export_route`."""
+        raise NotImplementedError
+
+    def vjp(
+        self,
+        function: gradients.Function,
+        tensors: gradients.Tensors,
+        wrt: Sequence[int],
+        cotangent: gradients.Cotangent,
+    ) -> list[torch.Tensor]:
+        """Gradients by the tensors at some positions, taken as the backend's users do it."""
+        with self.running():
+            return gradients.by_autograd(function, tensors, wrt, cotangent)
 
     def observing(self) -> AbstractContextManager[Evidence]:
         return contextlib.nullcontext(Evidence())
@@ -139,7 +190,44 @@ class Adapter:
         return Lowering(label, label)
 
     def dialect(self) -> Dialect:
-        return Dialect(str(self.device))
+        compiled = f"torch.compile(function, backend={self.compiler!r})"
+        return Dialect(str(self.device), compiled=compiled)
+
+    def code(self) -> Code | None:
+        """Digests of the backend's code. With None, which a plug-in inherits, nothing is cached."""
+        if type(self) is not Adapter:
+            return None
+        # torch's own libraries are too large to read on every run.
+        stats = [
+            (p.name, p.stat().st_size, p.stat().st_mtime_ns)
+            for p in fingerprint.files_of(torch)
+            if p.suffix in (".py", ".so", ".dylib")
+        ]
+        return Code(fingerprint.digest(stats), fingerprint.digest(stats))
+
+    def hardware(self) -> str:
+        module = getattr(torch, self.device.type, None)
+        return getattr(module, "get_device_name", lambda: self.platform)()
+
+    def take_lookups(self) -> tuple[str, ...]:
+        """The keys of `Code.entries` that were asked for since the last time."""
+        return ()
+
+    def support(self, op: Any) -> str:
+        """How an aten overload is provided: lowered, decomposed, falling back or absent."""
+        key = torch._C._dispatch_key_for_device(self.device.type)
+        if op.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)):
+            return "lowered"
+        if any(
+            op.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, k)) for k in _COMPOSITE
+        ):
+            return "decomposed"
+        has_fallback = torch._C._dispatch_has_backend_fallback(getattr(torch._C.DispatchKey, key))
+        return "falling back" if has_fallback else "absent"
+
+    def lowerings(self) -> list[Lowering]:
+        """All that the backend has, where `observing` reports which of them a call used."""
+        return []
 
     def registration(self, op: str) -> str | None:
         """Where and how this backend adds a lowering for `op`, as Markdown."""

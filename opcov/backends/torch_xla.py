@@ -1,15 +1,19 @@
 """PyTorch/XLA. Its lowerings are C++, so its counters tell what ran where."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
 import torch_xla
 import torch_xla.backends
 from torch_xla.debug import metrics
 
+from opcov.backends import fingerprint
 from opcov.backends.base import Adapter, Dialect, Evidence
+from opcov.messages import Code
 from opcov.names import base_name, without_overload
 from opcov.records import Lowering, Settings
 
@@ -24,8 +28,10 @@ class TorchXla(Adapter):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         self.package = torch_xla
+        self.compiler = "openxla"
 
     def start(self) -> None:
+        # This must come before any backward pass on the CPU, which would break those on XLA.
         self.device = torch_xla.device()
         self.platform = str(torch_xla.runtime.device_type()).lower()
         if self.settings.matmul_precision:
@@ -80,7 +86,26 @@ class TorchXla(Adapter):
             (set_up,) if precision else (),
             test_file="test/test_operations.py",
             test_class="test_utils.XlaTestCase",
+            compiled='torch.compile(function, backend="openxla")',
         )
+
+    def code(self) -> Code:
+        binaries = (
+            sys.modules[name].__file__ for name in sorted(sys.modules) if name.startswith("_XLAC")
+        )
+        files = [*fingerprint.files_of(torch_xla), *(Path(file) for file in binaries if file)]
+        digest = fingerprint.digest_files(files)
+        return Code(digest, digest)
+
+    def hardware(self) -> str:
+        return f"{self.platform} {torch_xla._XLAC._xla_device_kind('')}"
+
+    def lowerings(self) -> list[Lowering]:
+        registered = torch._C._dispatch_get_registrations_for_dispatch_key("XLA")
+        names = sorted(
+            {base_name(without_overload(name)) for name in registered if name.startswith("aten::")}
+        )
+        return [Lowering(f"xla::{name}", f"aten.{name}", f"xla::{name}") for name in names]
 
     def registration(self, op: str) -> str:
         return (

@@ -14,22 +14,27 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from opcov.backends import cures
+from opcov.backends import cures, fingerprint, jax_transforms
 from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
-from opcov.calls import operations
+from opcov.calls import gradients, operations
 from opcov.calls.arguments import constant
 from opcov.calls.labels import label
+from opcov.messages import Code
 from opcov.names import base_name
 from opcov.records import Cure, Kind, Lowering, Settings
 
 _NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
 # Each compiled program holds memory and several memory mappings, of which a process has 65,530.
 _MAX_COMPILED = 2000
+# The later one wins.
+_TABLES = ("_decomps", "_ops")
 
 
 class Torchax(Adapter):
     import_name = "torchax"
     cure_kinds: tuple[str, ...] = ("twin", "decomposition", "detour")
+    compiles_closures = True
+    export_route: str | None = "exported_program_to_jax"
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -40,6 +45,11 @@ class Torchax(Adapter):
         self.libraries = [torch, jax, importlib.import_module("jaxlib")]
         for table in ("jaten", "jtorch"):
             importlib.import_module(f"{self.import_name}.ops.{table}")
+        # Read now, since a maintainer may edit the files while the check runs.
+        self._source = fingerprint.SourceTree(self.package, "ops")
+        self._asked: set[Any] = set()
+        self._asked_by_jax: set[Any] = set()
+        self._in_jax = 0
         self._evidence = Evidence()
         self._listener: Callable[[InnerCall], None] | None = None
         # One entry for each lowering that is running.
@@ -59,11 +69,79 @@ class Torchax(Adapter):
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
         self.env = self.package.default_env()
         self._tensor_class = type(self.upload(torch.zeros(1)))
-        for table in (getattr(self.env, "_decomps", {}), self.env._ops):
-            for key, operator in table.items():
+        for name in _TABLES:
+            if hasattr(self.env, name):
+                setattr(self.env, name, _Watched(getattr(self.env, name), self._note_lookup))
+            for key, operator in getattr(self.env, name, {}).items():
                 lowering = self._describe(operations.name_of(key), operator.func)
                 self._by_op[lowering.op] = lowering
-                operator.func = self._logged(key, operator.func, lowering)
+                operator.func = self._logged(key, operator, lowering)
+
+    def _note_lookup(self, key: Any) -> None:
+        # JAX may remember what a lowering did, so that a later case depends on this unseen.
+        (self._asked_by_jax if self._in_jax else self._asked).add(key)
+
+    def take_lookups(self) -> tuple[str, ...]:
+        asked, self._asked = self._asked | self._asked_by_jax, set()
+        return tuple(sorted(set(map(_key_name, asked))))
+
+    def code(self) -> Code:
+        self._source.parse()
+        found: dict[str, list[Any]] = {}
+        for name in _TABLES:
+            for key, operator in getattr(self.env, name, {}).items():
+                flags = {k: v for k, v in vars(operator).items() if isinstance(v, bool)}
+                behind = self._source.digest_of(operator.func.__wrapped__)
+                found.setdefault(_key_name(key), []).append((name, flags, behind))
+        entries = {key: fingerprint.digest(parts) for key, parts in found.items()}
+        core = fingerprint.digest(self._source.core_digest(), self.env.config)
+        whole = fingerprint.digest(self._source.whole_digest(), sorted(entries.items()))
+        return Code(core, whole, entries, self._source.anchors)
+
+    def hardware(self) -> str:
+        return jax.devices()[0].device_kind
+
+    def support(self, op: Any) -> str:
+        keys = (op, op.overloadpacket)
+        operators = [getattr(self.env, name, {}).get(key) for name in _TABLES[::-1] for key in keys]
+        operator = next(filter(None, operators), None)
+        if operator is not None:
+            source = self._describe("", operator.func).source or ""
+            return "lowered" if source.startswith(f"{self.import_name}/ops/") else "decomposed"
+        is_composite = op.has_kernel_for_dispatch_key(
+            torch._C.DispatchKey.CompositeImplicitAutograd
+        )
+        return "decomposed" if is_composite else "absent"
+
+    def lowerings(self) -> list[Lowering]:
+        found = (self._describe(operations.name_of(k), op.func) for k, op in self.env._ops.items())
+        return [each for each in found if (each.source or "").startswith(self.import_name)]
+
+    def autocasting(self, dtype: torch.dtype) -> Any:
+        if not hasattr(self.env, "override_property"):
+            return contextlib.nullcontext()
+        return self.env.override_property(autocast_dtype=dtype)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax_transforms.jit(self.env, self.owns, function)
+
+    def exported(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
+        export = importlib.import_module(f"{self.import_name}.export")
+        states, function = export.exported_program_to_jax(program)
+        return lambda *tensors: self.env.j2t_iso(function(states, [t.jax() for t in tensors]))
+
+    def vjp(
+        self,
+        function: gradients.Function,
+        tensors: gradients.Tensors,
+        wrt: Sequence[int],
+        cotangent: gradients.Cotangent,
+    ) -> list[torch.Tensor]:
+        def seed(position: int, output: Any) -> Any:
+            made: Any = self.upload(cotangent(position, _to_torch(output)))
+            return made.jax()
+
+        return jax_transforms.vjp(self.env, self.owns, function, tensors, wrt, seed)
 
     def _count_compilation(self, event: str, *_: Any, **__: Any) -> None:
         self._compiled += event.endswith("/backend_compile_duration")
@@ -117,6 +195,11 @@ class Torchax(Adapter):
             yield
 
     def missing_op(self, error: BaseException) -> str | None:
+        if isinstance(error, AssertionError) and error.args:
+            # This is how the interpreter of exported programs refuses an op.
+            refused = getattr(error.args[0], "torch_op", error.args[0])
+            if isinstance(refused, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+                return str(refused)
         found = _NO_LOWERING.search(str(error))
         if found is None:
             return super().missing_op(error)
@@ -145,7 +228,17 @@ class Torchax(Adapter):
         set_up = tuple(f"jax.config.update({k!r}, {v!r})" for k, v in settings.items() if v)
         imports = ("jax", self.import_name) if set_up else (self.import_name,)
         scope = f"{self.import_name}.default_env()"
-        return Dialect("jax", imports, set_up, scope, "test/test_misc.py")
+        interop = f"{self.import_name}.interop"
+        return Dialect(
+            "jax",
+            imports,
+            set_up,
+            scope,
+            "test/test_misc.py",
+            compiled=f"{interop}.torch_view(jax.jit({interop}.jax_view(function)))",
+            gradient=f"{interop}.torch_view(jax.grad({interop}.jax_view(function), wrt))",
+            autocast=f"{self.import_name}.amp.autocast(device, {{}})",
+        )
 
     def registration(self, op: str) -> str:
         module = importlib.import_module(f"{self.import_name}.ops.jaten")
@@ -180,7 +273,7 @@ class Torchax(Adapter):
 
     @contextlib.contextmanager
     def curing(self, cure: Cure) -> Iterator[None]:
-        ops, methods = dict(self.env._ops), dict(vars(self._tensor_class))
+        ops, methods = _Watched(self.env._ops, self._note_lookup), dict(vars(self._tensor_class))
         try:
             for op in cure.ops:
                 cures.register(self.package, cure.kind, op)
@@ -210,8 +303,11 @@ class Torchax(Adapter):
         name = op if shared else function.__qualname__
         return Lowering(f"{file}:{name}", op, f"{file}:{code.co_firstlineno}", kind)
 
-    def _logged(self, key: Any, function: Any, lowering: Lowering) -> Callable[..., Any]:
+    def _logged(self, key: Any, operator: Any, lowering: Lowering) -> Callable[..., Any]:
+        function = operator.func
+
         def logged(*args: Any, **kwargs: Any) -> Any:
+            self._note_lookup(key)
             evidence, is_outermost = self._evidence, not self._stack
             if lowering not in evidence.lowerings:
                 evidence.lowerings.append(lowering)
@@ -219,6 +315,7 @@ class Torchax(Adapter):
                 evidence.outermost.append(lowering)
             inner = self._announce(key, lowering, args, kwargs)
             self._stack.append(inner)
+            self._in_jax += operator.is_jax_function
             try:
                 return function(*args, **kwargs)
             except self.package.tensor.OperatorNotFound:
@@ -228,7 +325,11 @@ class Torchax(Adapter):
                 if inner is not None:
                     inner.declined = True
                 raise
+            except Exception:
+                evidence.raised_in = evidence.raised_in or lowering
+                raise
             finally:
+                self._in_jax -= operator.is_jax_function
                 self._stack.pop()
 
         logged.__wrapped__ = function  # type: ignore[attr-defined]
@@ -252,6 +353,29 @@ class Torchax(Adapter):
         inner = InnerCall(lowering, key, args, kwargs, self._stack[-1] if self._stack else None)
         self._listener(inner)
         return inner
+
+
+class _Watched(dict[Any, Any]):
+    """A table that reports each key that it is asked for."""
+
+    def __init__(self, table: dict[Any, Any], note: Callable[[Any], None]) -> None:
+        super().__init__(table)
+        self._note = note
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self._note(key)
+        return super().get(key, default)
+
+    def __contains__(self, key: object) -> bool:
+        self._note(key)
+        return super().__contains__(key)
+
+    def __getitem__(self, key: Any) -> Any:
+        self._note(key)
+        return super().__getitem__(key)
+
+
+_key_name = functools.cache(operations.name_of)
 
 
 def _to_torch(array: Any) -> torch.Tensor:

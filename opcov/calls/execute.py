@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from opcov.calls import batching
+from opcov.calls import batching, gradients
 from opcov.calls.arguments import Devices, constant, decode, rewrite, tensors_in
 from opcov.calls.operations import resolve
 from opcov.calls.oplog import OpLog
@@ -20,10 +20,30 @@ def invoke(call: Call, slots: Mapping[int, Any], devices: Devices, seed: int = 0
     with batching.under(call.vmap):
         args = decode(call.args, slots, devices, seed)
         kwargs = {key: decode(value, slots, devices, seed) for key, value in call.kwargs.items()}
+        if call.policy:
+            args, kwargs = _cast_floats((args, kwargs), constant("dtype", call.policy))
         result = resolve(call.op)(*args, **kwargs)
     if call.vmap:
         return tree_map_only(torch.Tensor, lambda tensor: batching.unwrap(tensor)[0], result)
     return result
+
+
+def _cast_floats(values: Any, dtype: torch.dtype) -> Any:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize < 8 else tensor
+
+    return tree_map_only(torch.Tensor, cast, values)
+
+
+def as_function(call: Call, run: Callable[[dict[int, Any]], Any]) -> gradients.Function:
+    """The call as a function from its inputs, in order, to what gets a cotangent."""
+
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        with torch.set_grad_enabled(call.grad == "on"):
+            returned = run(dict(zip(call.inputs, tensors, strict=True)))
+        return gradients.differentiated(call, tensors_in(returned), tensors[0])
+
+    return function
 
 
 def run_on_cpu(
@@ -31,14 +51,23 @@ def run_on_cpu(
 ) -> Any:
     """Make the call repeatably on the CPU, and put its outputs in their slots."""
     torch.default_generator.manual_seed(seed)
-    with torch.no_grad(), _autocast(call), log or OpLog():
-        result = invoke(call, slots, {}, seed)
+
+    def run(given: Mapping[int, Any]) -> Any:
+        with _autocast(call), log or OpLog():
+            return invoke(call, given, {}, seed)
+
+    if call.vjp:
+        tensors, wrt = [slots[slot] for slot in call.inputs], list(map(call.inputs.index, call.wrt))
+        cotangent = gradients.cotangent_for(call)
+        return gradients.by_autograd(as_function(call, run), tensors, wrt, cotangent)
+    with torch.no_grad():
+        result = run(slots)
     store(call, tensors_in(result), slots)
     return result
 
 
 def _autocast(call: Call) -> contextlib.AbstractContextManager[Any]:
-    if call.autocast is None:
+    if call.autocast is None or call.policy:
         return contextlib.nullcontext()
     return torch.autocast("cpu", constant("dtype", call.autocast))
 

@@ -1,7 +1,7 @@
 """A model's calls in order, with the dataflow between them and its inputs and weights."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,10 @@ class Step:
     reshapes: list[int] = field(default_factory=list)
     # Pairs of an output and the argument that it is a view of.
     views: list[tuple[int, int]] = field(default_factory=list)
+    # Arguments that autograd was following.
+    tracked: list[int] = field(default_factory=list)
+    # The call's aten name, and the aten ops that it dispatches to on the CPU.
+    ops: list[str] = field(default_factory=list)
     # Why the call cannot be repeated. What it made or changed enters the graph as constants.
     unchecked: str | None = None
     # The id of the case that stands for this step, and those for its write's other readers.
@@ -33,6 +37,10 @@ class Graph:
     constants: dict[int, torch.Tensor] = field(default_factory=dict)
     host: set[int] = field(default_factory=set)
     requires_grad: set[int] = field(default_factory=set)
+    # In a training step, the constants whose gradients are wanted.
+    trained: set[int] = field(default_factory=set)
+    # Slots that hold floating-point or complex numbers.
+    inexact: set[int] = field(default_factory=set)
     # What can be seen once the model has returned: outputs, inputs and state.
     results: list[int] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
@@ -56,12 +64,16 @@ class Graph:
 
     def save(self, path: Path) -> None:
         structure = {
-            "steps": [asdict(step) for step in self.steps],
+            "steps": self.steps,
+            "trained": sorted(self.trained),
+            "inexact": sorted(self.inexact),
             "host": sorted(self.host),
             "requires_grad": sorted(self.requires_grad),
             "results": self.results,
         }
-        torch.save({"structure": json.dumps(structure), "constants": self.constants}, path)
+        torch.save(
+            {"structure": json.dumps(structure, default=vars), "constants": self.constants}, path
+        )
 
     @classmethod
     def load(cls, path: Path) -> "Graph":
@@ -72,6 +84,8 @@ class Graph:
             constants=stored["constants"],
             host=set(structure["host"]),
             requires_grad=set(structure["requires_grad"]),
+            trained=set(structure["trained"]),
+            inexact=set(structure["inexact"]),
             results=structure["results"],
         )
 

@@ -48,6 +48,15 @@ class Dispatch:
         return self.op.is_view or torch.Tag.inplace_view in self.op.tags
 
     @property
+    def depends_on_data(self) -> bool:
+        """Whether values decide the result's shape, or come back as Python numbers."""
+        if self.name == "index":
+            return any(t.dtype == torch.bool for t in tensors_in(self.arguments["indices"]))
+        return bool(
+            {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*self.op.tags}
+        )
+
+    @property
     def written(self) -> list[tuple[str, torch.Tensor]]:
         names = [
             p.name for p in self.op._schema.arguments if p.alias_info and p.alias_info.is_write

@@ -21,7 +21,7 @@ STRUCTURED = re.compile(
 SMALL = 128
 # Limits on compressed size, in bytes.
 _MASK_LIMIT = 32 << 10
-_INDEX_LIMIT = 4 << 20
+INDEX_LIMIT = 4 << 20
 # Dense in the tails, so that one outlier does not stretch the whole distribution.
 _LEVELS = (0, 0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999, 1)
 _TABLE_STEPS = 1000
@@ -42,7 +42,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.permute(order).is_contiguous()
 
 
-def with_values(spec: TensorSpec, tensor: torch.Tensor, exact_up_to: int = SMALL) -> TensorSpec:
+def with_values(
+    spec: TensorSpec, tensor: torch.Tensor, exact_up_to: int = SMALL, index_limit: int = INDEX_LIMIT
+) -> TensorSpec:
     """Add the recipe for `tensor`, keeping it exactly if it has at most so many elements."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.numel() <= exact_up_to:
@@ -53,7 +55,7 @@ def with_values(spec: TensorSpec, tensor: torch.Tensor, exact_up_to: int = SMALL
     is_index = not flat.is_floating_point() and tensor.dtype not in (torch.uint8, torch.int8)
     if is_index or not flat.is_floating_point() or len(sample.nan_to_num().unique()) <= 16:
         exact = _exact(spec, tensor)
-        if len(exact.data or "") <= (_INDEX_LIMIT if is_index else _MASK_LIMIT):
+        if len(exact.data or "") <= (index_limit if is_index else _MASK_LIMIT):
             return exact
     return _sketch(spec, tensor, flat, sample)
 
@@ -79,7 +81,7 @@ def _sketch(
         special = ~flat.isfinite() | (flat <= -masked)
         if tensor.is_floating_point():
             overlay = _exact(spec, tensor.masked_fill(~special.view(tensor.shape), 0))
-            if len(overlay.data or "") <= _INDEX_LIMIT // 16:
+            if len(overlay.data or "") <= INDEX_LIMIT // 16:
                 spec = overlay
             else:
                 special = ~flat.isfinite()
@@ -115,6 +117,19 @@ def build(spec: TensorSpec) -> torch.Tensor:
     if not is_dense(torch.empty_strided(spec.shape, spec.strides, device="meta")):
         raise Unsupported("a tensor's strides do not fit its shape")
     return torch.empty_strided(spec.shape, spec.strides, dtype=dtype).copy_(values)
+
+
+def cut(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """The spec of a smaller tensor with the same layout and the same kind of values."""
+    if spec.data is not None:
+        stored = _unpack(spec.data, spec.data_shape, constant("dtype", spec.dtype))
+        stored = stored[tuple(map(slice, shape))]
+        spec = replace(spec, data=_pack(stored), data_shape=tuple(stored.shape))
+    strides = spec.strides
+    if strides is not None:
+        order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
+        strides = torch.empty_permuted(shape, order, device="meta").stride()
+    return replace(spec, shape=shape, strides=strides)
 
 
 def _draw(spec: TensorSpec, sketch: str, dtype: torch.dtype) -> torch.Tensor:

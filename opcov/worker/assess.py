@@ -1,5 +1,6 @@
 """Deciding a trial's outcome: the judge's answer, and the further runs that explain it."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,13 +11,13 @@ from opcov.calls import recipes
 from opcov.calls.operations import UnknownOperation
 from opcov.errors import one_line
 from opcov.records import FAILURES, Outcome
-from opcov.worker import canonical, rules, structure
+from opcov.worker import canonical, differentiation, rules, structure
 from opcov.worker.backend import Attempt, Backend
 from opcov.worker.distribution import distribution_problem
 from opcov.worker.judge import Judgement, judge, judge_values
 from opcov.worker.reference import Reference, Values, default_dtype
 from opcov.worker.tolerance import rounding_step
-from opcov.worker.trial import HALVES, TO_SINGLE, Trial, is_inexact
+from opcov.worker.trial import HALVES, TO_SINGLE, Result, Trial, is_inexact
 
 # The largest relative error that can be put down to precision. Half floats get 16 rounding steps.
 IMPRECISE_CAP = 1e-2
@@ -51,24 +52,29 @@ class Assessment:
 
 def reference_for(trial: Trial, seed: int = 0) -> Reference:
     try:
-        reference = Reference(trial, seed)
-        changed_by_autocast = trial.call.autocast and _differs_without_autocast(reference)
+        return Reference(trial, seed)
     except UnknownOperation as error:
         raise Uncheckable(str(error)) from None
     except Exception as error:
         raise Uncheckable(f"the CPU reference raises {one_line(error, 200)}") from None
-    if changed_by_autocast:
-        raise Uncheckable("autocast changes this call, and each device has its own autocast policy")
-    return reference
 
 
-def _differs_without_autocast(reference: Reference) -> bool:
+def _under_the_same_policy(reference: Reference, result: Result) -> Reference:
+    """Each device has its own list of ops that autocast lowers, so follow the backend's choice."""
     trial = reference.trial
-    try:
-        plain = Reference(replace(trial, call=replace(trial.call, autocast=None)))
-    except RuntimeError:
-        return True
-    return [d.op for d in plain.dispatches] != [d.op for d in reference.dispatches]
+    if trial.call.vjp:
+        # A gradient has its input's dtype, so only the least accurate choice is safe to assume.
+        policies = [trial.call.autocast]
+    elif result.float_dtypes == reference.result.float_dtypes:
+        return reference
+    else:
+        policies = [trial.call.autocast, "float32"]
+    for policy in policies:
+        with contextlib.suppress(Uncheckable):
+            other = reference_for(replace(trial, call=replace(trial.call, policy=policy)))
+            if result.float_dtypes == other.result.float_dtypes:
+                return other
+    return reference
 
 
 def assess(backend: Backend, trial: Trial) -> Assessment:
@@ -106,7 +112,24 @@ def _sharper_variations(reference: Reference) -> Iterator[tuple[str, Trial]]:
 
 def _assess_once(backend: Backend, trial: Trial) -> Assessment:
     reference = reference_for(trial)
-    return conclude(backend, reference, backend.attempt(trial, reference.label))
+    attempt = backend.attempt(trial, reference.label)
+    if trial.call.autocast and attempt.result:
+        reference = _under_the_same_policy(reference, attempt.result)
+    found = conclude(backend, reference, attempt)
+    if (
+        trial.call.vjp
+        and attempt.result
+        and found.judgement.kind in ("values", "rounding")
+        and found.outcome != "ok"
+    ):
+        nearby = differentiation.off_the_kink(reference, attempt.result)
+        with contextlib.suppress(Uncheckable):
+            if nearby:
+                smooth = reference_for(nearby)
+                there = conclude(backend, smooth, backend.attempt(nearby, reference.label))
+                there.judgement.notes.append(differentiation.KINK)
+                return found if there.failed else there
+    return found
 
 
 def _try(backend: Backend, trial: Trial) -> Assessment | None:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from opcov.backends.base import Adapter, Evidence
-from opcov.calls import batching
-from opcov.calls.arguments import Devices, tensors_in
-from opcov.calls.execute import invoke, store
+from opcov.calls import batching, gradients
+from opcov.calls.arguments import Devices, Unsupported, constant, tensors_in
+from opcov.calls.execute import as_function, invoke, run_on_cpu, store
 from opcov.calls.operations import resolve
+from opcov.calls.program import ProgramBuilder, is_expressible
 from opcov.messages import Stage
 from opcov.records import Call, Lowering
 from opcov.worker.trial import Result, Trial, densified
@@ -36,6 +37,7 @@ class Backend:
         self.notify = notify
         # Where in a whole model the work is.
         self.position = Stage()
+        self._program: tuple[Trial, Callable[..., Any]] | None = None
 
     @contextlib.contextmanager
     def answering(self, call: Call, label: str) -> Iterator[None]:
@@ -68,13 +70,73 @@ class Backend:
         inference = call.grad == "inference"
         devices = self._devices(call)
         mode = torch.inference_mode() if inference else torch.set_grad_enabled(call.grad == "on")
-        with mode, self.adapter.running(), self.adapter.overlay:
-            try:
-                returned = invoke(call, slots, devices, seed)
-            except Exception as error:
-                returned = _call_as_exported(call, slots, devices, seed, error)
+        if call.vjp:
+            function = as_function(call, lambda given: self._invoke(call, given, devices, seed))
+            tensors, wrt = [slots[s] for s in call.inputs], list(map(call.inputs.index, call.wrt))
+            return self.adapter.vjp(function, tensors, wrt, gradients.cotangent_for(call))
+        with mode, self.adapter.running():
+            returned = self._invoke(call, slots, devices, seed)
         store(call, tensors_in(returned), slots)
         return returned
+
+    def _invoke(self, call: Call, slots: Slots, devices: Devices, seed: int) -> Any:
+        call = replace(call, policy=None) if call.policy else call
+        with self.adapter.overlay, self._autocasting(call):
+            try:
+                return invoke(call, slots, devices, seed)
+            except Exception as error:
+                return _call_as_exported(call, slots, devices, seed, error)
+
+    def _autocasting(self, call: Call) -> contextlib.AbstractContextManager[Any]:
+        if call.autocast is None:
+            return contextlib.nullcontext()
+        return self.adapter.autocasting(constant("dtype", call.autocast))
+
+    def _compiled(self, trial: Trial) -> Callable[..., Any]:
+        """From the trial's tensors to the call's result and its arguments afterwards."""
+        calls, devices = (*trial.views, trial.call), self._devices(trial.call)
+
+        def closure(*tensors: torch.Tensor) -> list[Any]:
+            slots = dict(zip(trial.tensors, tensors, strict=True))
+            for call in calls:
+                returned = self._invoke(call, slots, devices, 0)
+                store(call, tensors_in(returned), slots)
+            return [returned, *(slots[slot] for slot in trial.call.inputs)]
+
+        if self.adapter.compiles_closures:
+            return self.adapter.compiled(closure)
+        if not all(map(is_expressible, calls)):
+            raise Unsupported(
+                "opcov cannot hand torch.compile a call under vmap or on NumPy values"
+            )
+        builder, mirror = ProgramBuilder(devices), {s: t.clone() for s, t in trial.tensors.items()}
+        for slot in trial.tensors:
+            builder.take(slot)
+        for call in calls:
+            node = builder.add(call, isinstance(run_on_cpu(call, mirror), tuple | list))
+        compiled = self.adapter.compiled(
+            builder.finish([node, *map(builder.nodes.__getitem__, trial.call.inputs)])
+        )
+
+        def run(*tensors: torch.Tensor) -> Any:
+            with self._autocasting(trial.call):
+                return compiled(*tensors)
+
+        return run
+
+    def _attempt_compiled(self, trial: Trial, is_repeat: bool) -> Attempt:
+        if not (is_repeat and self._program and self._program[0] is trial):
+            self._program = (trial, self._compiled(trial))
+        program, attempt = self._program[1], Attempt()
+        try:
+            slots = self.prepare(replace(trial, views=(), requires_grad=frozenset()))
+            with self.adapter.observing() as attempt.evidence, torch.no_grad():
+                returned, *after = program(*slots.values())
+            arguments = dict(zip(trial.call.inputs, after, strict=True))
+            attempt.result = self._fetch(Result.of(returned, arguments))
+        except Exception as error:
+            attempt.error = error.with_traceback(None)
+        return attempt
 
     def _devices(self, call: Call) -> Devices:
         devices = {"backend": self.adapter.device, "batched": self.adapter.device}
@@ -85,7 +147,10 @@ class Backend:
         return devices
 
     def attempt(self, trial: Trial, label: str, seed: int = 0) -> Attempt:
+        """A seed other than 0 asks for one more draw from a trial that was just attempted."""
         with self.answering(trial.call, label):
+            if trial.call.jit:
+                return self._attempt_compiled(trial, is_repeat=seed != 0)
             try:
                 slots = self.prepare(trial)
             except Exception as error:

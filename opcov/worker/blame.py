@@ -7,16 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
 from opcov.backends.base import InnerCall
 from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
-from opcov.calls.execute import run_on_cpu
+from opcov.calls.execute import invoke, run_on_cpu
 from opcov.names import without_overload
 from opcov.records import NARROWING, Call, Cause, Lowering
 from opcov.worker.assess import Assessment, Uncheckable, assess
 from opcov.worker.backend import Backend
+from opcov.worker.differentiation import gradient_trial
+from opcov.worker.reference import Reference
 from opcov.worker.trial import Trial
 
 NARROWING_CURE = (
@@ -29,6 +32,11 @@ _TAKES_HOST_TENSORS = re.compile(
     r"\.(index|index_put_?|copy_|to|type_as|lstm|gru|rnn_.*|.*_sequence)$"
 )
 _MAX_INNER_CALLS = 200
+_DATA_ADVICE = (
+    "Its result's shape or a Python value depends on the data, which a compiled program cannot "
+    "hold. Use a fixed-size form, or keep the call outside the compiled region."
+)
+NO_GRAD = Lowering("torch.no_grad", "torch.no_grad", kind="override")
 
 
 def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
@@ -49,8 +57,33 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
         return cause(Lowering(f"placement:{label}", label, kind="placement"), context, advice)
     if trial.call.op == "torch.Tensor.numpy" and isinstance(failure.attempt.error, TypeError):
         return cause(Lowering(label, label, kind="placement"), "", "Call .cpu() before .numpy().")
+    if trial.call.jit and failure.outcome == "error" and _depends_on_data(failure.reference):
+        context = "it depends on its data, and so cannot be compiled: "
+        return cause(Lowering(f"data:{label}", label), context, _DATA_ADVICE)
+    if trial.call.vjp and trial.call.grad != "on" and failure.outcome == "wrong":
+        return cause(NO_GRAD, "a gradient passes through a call under torch.no_grad(): ")
 
-    return _causes_within(backend, failure) or (own_cause(backend, failure),)
+    causes = _causes_within(backend, failure) or (own_cause(backend, failure),)
+    if trial.call.jit and failure.outcome == "error":
+        return tuple(replace(c, detail=f"it cannot be traced: {c.detail}") for c in causes)
+    return causes
+
+
+def _depends_on_data(reference: Reference) -> bool:
+    """Whether PyTorch itself needs the values to know the result's form."""
+    if reference.result.outputs and not tensors_in(reference.result.outputs):
+        return True
+    slots = reference.trial.on_cpu()
+    try:
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            host = reference.trial.host
+            fakes = {s: t if s in host else mode.from_tensor(t) for s, t in slots.items()}
+            invoke(reference.trial.call, fakes, {})
+    except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+        return True
+    except Exception:
+        return False
+    return False
 
 
 def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
@@ -68,23 +101,24 @@ def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
                 cause for cause in found if causes.setdefault(cause.lowering.id, cause) is cause
             ]
             ops = {cause.lowering.op for cause in fresh} - {failure.reference.label}
-            if (
-                failure.attempt.error is None
-                or not ops
-                or not all(op.startswith("aten.") for op in ops)
-            ):
-                break
-            try:
-                bypass = backend.adapter.bypassing(ops)
-            except operations.UnknownOperation:
-                break
-            if bypass is None:
+            if (bypass := _bypass(backend, failure, ops)) is None:
                 break
             bypasses.enter_context(bypass)
             failure = assess(backend, failure.reference.trial)
             if not failure.failed:
                 break
     return tuple(causes.values())
+
+
+def _bypass(backend: Backend, failure: Assessment, ops: set[str]) -> Any:
+    """A context in which the ops that raise run on the CPU, where there can be one."""
+    call = failure.reference.trial.call
+    if failure.attempt.error is None or call.jit or call.vjp:
+        return None
+    if ops and all(op.startswith("aten.") for op in ops):
+        with contextlib.suppress(operations.UnknownOperation):
+            return backend.adapter.bypassing(ops)
+    return None
 
 
 def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
@@ -118,7 +152,7 @@ def inner_calls(backend: Backend, trial: Trial, label: str) -> list[InnerCall]:
     with backend.answering(trial.call, label), contextlib.suppress(Exception):
         slots = backend.prepare(trial)
         with backend.adapter.intercepting(listen):
-            backend.call(trial.call, slots)
+            backend.call(replace(trial.call, vjp=False), slots)
     return list(found.values())
 
 
@@ -139,7 +173,9 @@ def _inner_causes(backend: Backend, failure: Assessment) -> Iterator[Cause]:
         if inner.declined or id(inner) in excused:
             continue
         try:
-            found = assess(backend, _as_trial(inner))
+            found = assess(
+                backend, _in_the_same_mode(_as_trial(inner), failure.reference.trial.call)
+            )
         except (Uncheckable, Unsupported):
             continue
         # A lowering that PyTorch reaches by another route than we do is not shown missing.
@@ -154,6 +190,19 @@ def _inner_causes(backend: Backend, failure: Assessment) -> Iterator[Cause]:
             while caller is not None:
                 excused.add(id(caller))
                 caller = caller.caller
+
+
+def _in_the_same_mode(trial: Trial, outer: Call) -> Trial:
+    if not outer.vjp:
+        return replace(trial, call=replace(trial.call, jit=outer.jit))
+    wanted = replace(trial, call=replace(trial.call, grad="on", wrt=tuple(trial.tensors)))
+    try:
+        trial = gradient_trial(wanted)
+    except Exception as error:
+        raise Uncheckable from error
+    if not trial.call.wrt:
+        raise Uncheckable
+    return trial
 
 
 def _as_trial(inner: InnerCall) -> Trial:

@@ -1,7 +1,6 @@
 """Shrinking a failing case, and finding what it takes to trigger the failure."""
 
 import contextlib
-import inspect
 import itertools
 import runpy
 import tempfile
@@ -15,12 +14,14 @@ from opcov.calls import recipes
 from opcov.calls.arguments import Unsupported, short_name
 from opcov.errors import one_line
 from opcov.messages import ExplainJob, Tried
-from opcov.records import Explanation
+from opcov.records import Case, Explanation
 from opcov.worker import source, variations
 from opcov.worker.assess import Assessment, Uncheckable, assess, reference_for
 from opcov.worker.backend import Backend
 from opcov.worker.blame import causes_of
+from opcov.worker.differentiation import gradient_trial
 from opcov.worker.judge import Judgement
+from opcov.worker.reduction import reduced
 from opcov.worker.scripts import Subject, write_scripts
 from opcov.worker.trial import Trial, is_inexact
 
@@ -51,7 +52,8 @@ def explain(backend: Backend, job: ExplainJob, notify: Callable[[Tried], None]) 
 
 def _aliased(job: ExplainJob) -> Subject:
     """Any values show a lost write."""
-    trial, sources = Trial.of(job.case), {}
+    case = reduced(job.case) or job.case
+    trial, sources = Trial.of(case), {}
     tensors = dict(trial.tensors)
     for slot, tensor in trial.tensors.items():
         if is_inexact(tensor) and tensor.numel() > _TINY and tensor.is_contiguous():
@@ -59,7 +61,20 @@ def _aliased(job: ExplainJob) -> Subject:
                 next(iter(source.PATTERNS)), slot, tensor
             )
     reference = reference_for(replace(trial, tensors=tensors))
-    return Subject(reference, Judgement(), sources, job.case.later_views, job.case.reader)
+    return Subject(reference, Judgement(), sources, case.later_views, case.reader)
+
+
+def _failing_trial(backend: Backend, case: Case, is_fatal: bool) -> Trial:
+    """The plainest form of a case that fails: small, not compiled, and forward only."""
+    for each in filter(None, (reduced(case), case)):
+        trial = Trial.of(each)
+        forms = [replace(trial, call=replace(trial.call, jit=False))] * trial.call.jit + [trial]
+        forms += [gradient_trial(trial)] if trial.call.wrt else []
+        if is_fatal:
+            return forms[-1]
+        if found := next((form for form in forms if assess(backend, form).failed), None):
+            return found
+    raise Uncheckable("it passes")
 
 
 class _Search:
@@ -68,9 +83,9 @@ class _Search:
         self._job = job
         self._notify = notify
         self._runs = 0
-        self._trial = Trial.of(job.case)
         self._sources: dict[int, str] = {}
         self._is_fatal = job.cause.verdict in ("crash", "timeout")
+        self._trial = _failing_trial(backend, job.case, self._is_fatal)
         self._first = None if self._is_fatal else assess(backend, self._trial)
 
     def run(self) -> tuple[tuple[str, ...], Subject]:
@@ -153,19 +168,24 @@ class _Search:
 
     def _triggers(self) -> Iterator[str]:
         trial = self._trial
+        if trial.call.jit:
+            yield "Compiling it."
+        if trial.call.vjp:
+            yield "Differentiating it: the forward pass is right."
         if trial.views:
             yield f"An argument that is a view: `{source.expression(trial.views[-1])}`."
         if trial.host and self._fails(replace(trial, host=frozenset())) is False:
             yield "An argument that is on the CPU."
         if (
             trial.call.grad != "off"
+            and not trial.call.vjp
             and self._fails(replace(trial, call=replace(trial.call, grad="off"))) is False
         ):
             yield "`torch.inference_mode()`." if trial.call.grad == "inference" else "Gradients on."
         for name, value, others in variations.other_arguments(trial, reference_for(trial).label):
             for other, call in others:
                 if self._fails(_made_valid(replace(trial, call=call))) is False:
-                    absent = other is inspect.Parameter.empty
+                    absent = other is variations.ABSENT
                     way_out = "without it" if absent else f"with `{source.argument(other)}`"
                     yield f"`{name}={source.argument(value)}`: it passes {way_out}."
                     break

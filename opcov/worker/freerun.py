@@ -84,7 +84,7 @@ class FreeRun:
         run_on_cpu(call, self._noisy, index)
         if index in self._plan.rounding:
             for slot in made:
-                self._add_noise(self._noisy[slot])
+                self._noisy[slot].copy_(with_noise(self._noisy[slot], self._generator))
         self._has_doubles |= any(self._plain[slot].dtype in _DOUBLES for slot in made)
         self._makers.update(dict.fromkeys(made, index))
         with self._answering(index):
@@ -112,20 +112,13 @@ class FreeRun:
             self._backend.call(copy_call(0, 1), {0: target, 1: self._device[slot]})
         self._device[slot] = target
 
-    def _add_noise(self, tensor: torch.Tensor) -> None:
-        if is_inexact(tensor):
-            noise = torch.rand(tensor.shape, generator=self._generator, dtype=tensor.real.dtype)
-            size = _NOISE_STEPS * rounding_step(tensor.dtype)
-            moved = tensor * (1 + size * (2 * noise - 1))
-            tensor.copy_(moved.where(moved.isfinite(), tensor))
-
     def _compare(self, slots: Iterable[int]) -> None:
         for slot in slots:
             if slot not in self._makers:
                 continue
             with self._answering(self._makers[slot]):
                 observed = self._backend.download(self._device[slot])
-            if problem := _drift(self._plain[slot], self._noisy[slot], observed):
+            if problem := drift(self._plain[slot], self._noisy[slot], observed):
                 raise _Diverged(self._makers[slot], "wrong", problem)
 
     @contextlib.contextmanager
@@ -160,7 +153,22 @@ class FreeRun:
         )
 
 
-def _drift(plain: torch.Tensor, noisy: torch.Tensor, observed: torch.Tensor) -> str | None:
+def with_noise(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    if not is_inexact(tensor):
+        return tensor
+    size = _NOISE_STEPS * rounding_step(tensor.dtype)
+    factors = torch.empty(tensor.shape, dtype=tensor.real.dtype)
+    moved = tensor * factors.uniform_(1 - size, 1 + size, generator=generator)
+    return moved if moved.sum().isfinite() else moved.where(moved.isfinite(), tensor)
+
+
+def drift(
+    plain: torch.Tensor,
+    noisy: torch.Tensor,
+    observed: torch.Tensor,
+    slack: float = 1,
+    floor: float = 0,
+) -> str | None:
     if observed.shape != plain.shape:
         return f"expected shape {tuple(plain.shape)}, observed {tuple(observed.shape)}"
     if not is_inexact(plain):
@@ -171,6 +179,12 @@ def _drift(plain: torch.Tensor, noisy: torch.Tensor, observed: torch.Tensor) -> 
     size, noise, error = (
         float(values[finite].norm()) for values in (plain, noisy - plain, observed - plain)
     )
-    if error <= _RELATIVE * size + _NOISE_FACTOR * noise + torch.finfo(torch.float32).tiny:
+    if (
+        error
+        <= slack * _RELATIVE * size
+        + _NOISE_FACTOR * noise
+        + floor
+        + torch.finfo(torch.float32).tiny
+    ):
         return None
     return f"its result is off by {error:.2g} on a norm of {size:.2g}"

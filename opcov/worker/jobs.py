@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,34 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 from opcov.backends.base import Adapter
 from opcov.calls.graph import Graph
 from opcov.errors import one_line
-from opcov.messages import CaseJob, ExplainJob, GraphJob, RemedyJob, ReproJob
+from opcov.messages import (
+    CaseJob,
+    ExplainJob,
+    GraphJob,
+    ProbeJob,
+    RemedyJob,
+    ReproJob,
+    SurveyJob,
+    TableJob,
+)
 from opcov.records import BackendInfo, Settings, WholeModel
 from opcov.worker.assess import Uncheckable
 from opcov.worker.backend import Backend
 from opcov.worker.explain import explain, run_script
 from opcov.worker.freerun import FreeRun
 from opcov.worker.lockstep import LockStep
+from opcov.worker.probes import neighbours
 from opcov.worker.remedies import find_remedy
+from opcov.worker.survey import survey
+from opcov.worker.table import table
 from opcov.worker.verdicts import check_case
+from opcov.worker.whole_program import check_as_program
 
 
 class Checker:
     def __init__(self, entry: str, name: str, settings: Settings) -> None:
+        for module in settings.imports:
+            importlib.import_module(module)
         module, _, adapter_class = entry.partition(":")
         self.adapter: Adapter = getattr(importlib.import_module(module), adapter_class)(
             name, settings
@@ -56,7 +72,15 @@ class Checker:
         backend = Backend(self.adapter, notify)
         match job:
             case CaseJob():
-                return check_case(backend, job.case, job.after_crash)
+                self.adapter.take_lookups()
+                verdict = check_case(backend, job.case, job.after_crash, job.full_size)
+                return replace(verdict, asked=self.adapter.take_lookups())
+            case ProbeJob():
+                return neighbours(job.case)
+            case SurveyJob():
+                return survey(self.adapter, self.adapter.code())
+            case TableJob():
+                return table(self.adapter, job.ops)
             case GraphJob():
                 return check_whole_model(backend, Graph.load(job.path), job)
             case ExplainJob():
@@ -75,6 +99,8 @@ def check_whole_model(backend: Backend, graph: Graph, job: GraphJob) -> WholeMod
         lock_step.run()
         if drift := FreeRun(backend, graph, lock_step.plan).run():
             findings.append(drift)
+        else:
+            findings += check_as_program(backend, graph, lock_step.plan, job.mode)
     except Exception as error:
         reason = str(error) if isinstance(error, Uncheckable) else one_line(error)
         interruption = f"the replay stopped at {backend.position.op}: {reason}"

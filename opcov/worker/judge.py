@@ -96,7 +96,9 @@ def _compare(
     all_finite = bool(finite.all())
     if not (all_finite and backend.isfinite().all()):
         misplaced = ~(finite & backend.isfinite()) & structure.unequal(cpu, backend)
-        if misplaced.any() and (step is None or (misplaced & finite).any()):
+        # Where PyTorch's own gradient is not finite, there is no right one.
+        is_strict = step is None and not reference.trial.call.vjp
+        if misplaced.any() and (is_strict or (misplaced & finite).any()):
             return Judgement(_describe(name, cpu, backend, misplaced), "values", error=math.inf)
         cpu, backend = cpu.where(finite, 0), backend.where(finite, 0)
 

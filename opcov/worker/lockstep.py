@@ -113,6 +113,13 @@ class LockStep:
             return False
         with backend.answering(call, reference.label):
             attempt = backend.attempt_in(call, self._device, index)
+        if (
+            call.autocast
+            and attempt.result
+            and attempt.result.float_dtypes != reference.result.float_dtypes
+        ):
+            # The backend's autocast chose otherwise, and later calls were recorded with the CPU's.
+            return False
         if not judged and attempt.result is not None:
             run_on_cpu(call, self._mirror, index)
             self.plan.lowerings[index] = Lowering(reference.label, reference.label)

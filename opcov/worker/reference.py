@@ -23,12 +23,14 @@ class Reference:
         call, slots = trial.call, trial.on_cpu()
         log = OpLog()
         self.result = _run(trial, slots, seed, log)
-        self.undefined = log.undefined if len(log.dispatches) == 1 else None
+        self.undefined = log.undefined if len(log.dispatches) == 1 and not call.vjp else None
         untouched = torch.Generator().manual_seed(seed).get_state()
         drew = not torch.equal(torch.default_generator.get_state(), untouched)
         drew |= any(d.arguments.get("generator") is not None for d in log.dispatches)
         self.dispatches = log.dispatches
-        self.rule = rules.rule_for(log.dispatches, drew)
+        self.rule = (
+            rules.GRADIENT if call.vjp and not drew else rules.rule_for(log.dispatches, drew)
+        )
         self.label = label(call.op, log.dispatches)
 
         targets = {storage_of(t): name for d in log.dispatches for name, t in d.written}
@@ -40,6 +42,14 @@ class Reference:
                 self.written[slot] = name if is_telling else str(number)
         positions = [i for i, o in enumerate(self.result.outputs) if isinstance(o, torch.Tensor)]
         self.output_slots = dict(zip(positions, call.outputs, strict=False))
+        if call.vjp:
+            self.output_slots = {position: -1 - position for position in positions}
+
+    def name_of(self, position: int) -> str:
+        call = self.trial.call
+        if call.vjp:
+            return f"the gradient of argument {call.inputs.index(call.wrt[position])}"
+        return "output" if len(self.result.outputs) == 1 else f"output {position}"
 
     def is_read(self, position: int) -> bool:
         """Whether the model uses the output at this position."""
@@ -50,7 +60,7 @@ class Reference:
         """What is to be compared of a result whose structure is right, by name."""
         call, count = self.trial.call, len(self.result.outputs)
         found = {
-            output_name(position, count): as_tensor(result.outputs[position])
+            self.name_of(position): as_tensor(result.outputs[position])
             for position in range(count)
             if self.is_read(position)
         }
@@ -126,10 +136,6 @@ def _run(
     result = Result.of(returned, {slot: slots[slot] for slot in trial.call.inputs})
     result.outputs = [densified(output) for output in result.outputs]
     return result
-
-
-def output_name(position: int, count: int) -> str:
-    return "output" if count == 1 else f"output {position}"
 
 
 def as_tensor(value: Any) -> torch.Tensor:

@@ -15,6 +15,9 @@ from opcov.names import without_overload
 from opcov.records import Cure, Remedy
 from opcov.worker.assess import assess
 from opcov.worker.backend import Backend
+from opcov.worker.blame import NO_GRAD
+from opcov.worker.differentiation import gradient_trial
+from opcov.worker.reduction import reduced
 from opcov.worker.trial import Trial
 
 _SCHEMAS = 4
@@ -30,14 +33,15 @@ def find_remedy(backend: Backend, job: RemedyJob, notify: Callable[[Remedy], Non
             schemas = [str(getattr(packet, name)._schema) for name in packet.overloads()]
             remedy = Remedy(tuple(schemas[:_SCHEMAS]), backend.adapter.registration(lowering.op))
     notify(remedy)
-    if lowering.kind == "aliasing" or job.cause.advice or not job.cases:
+    if lowering.kind == "aliasing" or lowering == NO_GRAD or job.cause.advice or not job.cases:
         return remedy
-    trials = [Trial.of(case) for case in job.cases]
+    trials = [Trial.of(reduced(case) or case) for case in job.cases]
+    trials += [gradient_trial(trial) for trial in trials if trial.call.wrt]
     for cure in _candidates(backend, lowering.op, trials):
         with contextlib.suppress(Exception), backend.adapter.curing(cure):
             if (parts := _parts_if_cured(backend, trials)) is not None:
                 parts = () if cure.kind == "detour" else parts
-                return replace(remedy, cure=replace(cure, parts=parts), verified_on=len(trials))
+                return replace(remedy, cure=replace(cure, parts=parts), verified_on=len(job.cases))
     return remedy
 
 

@@ -102,6 +102,9 @@ class Rule:
 
 
 RANDOM = Rule("random", lambda _: False, "distribution", "each backend has its own random stream")
+GRADIENT = Rule(
+    "gradient", lambda _: False, "normwise", "a backward pass sums terms that cancel", floor=32
+)
 RULES = (
     Rule("uninitialised", _is_uninitialised, "structure", "fresh memory may hold anything"),
     Rule("movement", lambda d: not working(d), "exact", "moving or picking values rounds nothing"),

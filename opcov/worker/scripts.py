@@ -3,12 +3,14 @@
 import re
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from opcov.backends.base import Adapter
-from opcov.calls import operations
+from opcov.backends.base import Adapter, Dialect
+from opcov.calls import gradients, operations
+from opcov.calls.arguments import constant, tensors_in
+from opcov.calls.execute import run_on_cpu
 from opcov.records import Call, Cause, Explanation
 from opcov.worker import source, tolerance
 from opcov.worker.judge import Judgement
@@ -37,8 +39,16 @@ def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanati
     dialect, trial = adapter.dialect(), subject.reference.trial
     name = re.sub(r"\W+", "_", cause.lowering.op.rpartition(".")[2]).strip("_")
     libraries = filter(None, (operations.library_of(c.op) for c in (*trial.views, trial.call)))
-    imports = [f"import {module}" for module in ("torch", *libraries, *dialect.imports)]
     body = [*dialect.set_up, *_body(adapter, subject)]
+    used = re.findall(r"\b(jax)\.|\b(\w+\.(?:interop|amp))\.", "\n".join(body))
+    modules = (
+        "torch",
+        *libraries,
+        *adapter.settings.imports,
+        *dialect.imports,
+        *map("".join, used),
+    )
+    imports = [f"import {module}" for module in dict.fromkeys(modules)]
     title = f"{name}: {cause.verdict} on {adapter.package.__name__}"
     head = [f'"""{title}. Exits 1 until that is fixed."""', ""]
     if cause.verdict in ("crash", "timeout"):
@@ -75,14 +85,8 @@ def _body(adapter: Adapter, subject: Subject) -> list[str]:
         )
         moved = "  # The model keeps this on the CPU." if slot in trial.host else ".to(device)"
         moves.append(f"{source.variable(slot)} = input{slot}.clone(){moved}")
-    steps = [*map(_assignment, trial.views), f"out = {source.expression(trial.call)}"]
-    if subject.judgement.kind == "placement":
-        steps.append("assert out.device.type == torch.device(device).type, out.device")
-    if trial.call.named:
-        steps.append("assert type(out) is not tuple, 'the result has no field names'")
-    steps += [*map(_assignment, subject.later_views)]
-    steps.append(f"return [{', '.join(f'{each}.to({_CPU!r})' for each in _compared(subject))}]")
-    lines += ["", "def run(device):", *(f"    {line}" for line in (*moves, *steps)), ""]
+    steps = (_gradient_steps if trial.call.vjp else _forward_steps)(dialect, subject)
+    lines += ["", "def run(device):", *_indented([*moves, *steps]), ""]
 
     runner = "run"
     if reference.rule.comparison == "distribution":
@@ -94,6 +98,7 @@ def _body(adapter: Adapter, subject: Subject) -> list[str]:
             "",
         ]
     grad = {"off": "no_grad", "on": "enable_grad", "inference": "inference_mode"}[trial.call.grad]
+    grad = "enable_grad" if trial.call.vjp else grad
     scopes = ", ".join(filter(None, (f"torch.{grad}()", dialect.scope)))
     return [
         *lines,
@@ -102,6 +107,73 @@ def _body(adapter: Adapter, subject: Subject) -> list[str]:
         f"    observed = {runner}({dialect.device!r})",
         "for got, want in zip(observed, expected, strict=True):",
         *(f"    {line}" for line in _assertions(adapter, subject)),
+    ]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _call_lines(dialect: Dialect, call: Call) -> list[str]:
+    lines = [f"out = {source.expression(call)}"]
+    if call.autocast:
+        dtype = constant("dtype", call.autocast)
+        own = f"torch.autocast('cpu', {dtype}) if device == 'cpu'"
+        lines = [f"with {own} else {dialect.autocast.format(dtype)}:", *_indented(lines)]
+    return ["with torch.no_grad():", *_indented(lines)] if call.vjp and call.grad != "on" else lines
+
+
+def _forward_steps(dialect: Dialect, subject: Subject) -> list[str]:
+    trial, compared = subject.reference.trial, _compared(subject)
+    steps = [*map(_assignment, trial.views), *_call_lines(dialect, trial.call)]
+    if subject.judgement.kind == "placement":
+        steps.append("assert out.device.type == torch.device(device).type, out.device")
+    if trial.call.named:
+        steps.append("assert type(out) is not tuple, 'the result has no field names'")
+    steps += [*map(_assignment, subject.later_views)]
+    if not trial.call.jit:
+        return [*steps, f"return [{', '.join(f'{each}.to({_CPU!r})' for each in compared)}]"]
+    names = ", ".join(source.variable(slot) for slot in trial.tensors if slot not in trial.host)
+    return [
+        f"def function({names}):",
+        *_indented([*steps, f"return [{', '.join(compared)}]"]),
+        f"compiled = function if device == 'cpu' else {dialect.compiled}",
+        f"return [each.to('cpu') for each in compiled({names})]",
+    ]
+
+
+def _gradient_steps(dialect: Dialect, subject: Subject) -> list[str]:
+    trial = subject.reference.trial
+    call = trial.call
+    names = ", ".join(map(source.variable, call.wrt))
+    forward = run_on_cpu(replace(call, vjp=False), trial.on_cpu())
+    outputs = [source.variable(call.inputs[0])] if forward is None else ["out"]
+    if isinstance(forward, tuple | list):
+        kept = (at for at, t in enumerate(tensors_in(forward)) if is_inexact(t))
+        outputs = [f"out[{at}]" for at in kept if call.outputs[at] not in call.unread]
+    if any(tensor.is_complex() for tensor in tensors_in(forward)):
+        outputs = [f"{each}.abs()" for each in outputs]
+    power = " * each" if gradients.FREE_SIGNS.search(call.op) else ""
+    loss = [
+        *(f"{name} = {name}.clone()" for name in names.split(", ")[:1]),
+        *_call_lines(dialect, call),
+        f"return sum((each{power} * weights(each)).sum() for each in [{', '.join(outputs)}])",
+    ]
+    own = (
+        "by_autograd"
+        if dialect.gradient == "by_autograd"
+        else f"by_autograd if device == 'cpu' else {dialect.gradient}"
+    )
+    return [
+        "def weights(like):",
+        "    return (1 + 0.75 * torch.arange(like.numel()).sin()).reshape(like.shape).to(device)",
+        f"def function({names}):",
+        *_indented(loss),
+        "def by_autograd(*inputs):",
+        "    loss = function(*(each.requires_grad_() for each in inputs)) + 0 * inputs[0].sum()",
+        "    return torch.autograd.grad(loss, inputs, materialize_grads=True)",
+        f"gradient = {own.replace('wrt', str(tuple(range(len(call.wrt)))))}",
+        f"return [each.to('cpu') for each in gradient({names})]",
     ]
 
 
@@ -141,6 +213,12 @@ def _assertions(adapter: Adapter, subject: Subject) -> list[str]:
         spread = "0.15 * float(expected[1].max() + expected[1].max().sqrt())"
         return [f"torch.testing.assert_close(got, want, rtol=0, atol={spread})"]
     lines = []
+    if reference.trial.call.vjp and not all(
+        v.isfinite().all() for v in reference.expected.values()
+    ):
+        lines.append("got = got.where(want.isfinite(), want)  # PyTorch has no gradient there.")
+    if reference.trial.call.autocast:
+        lines.append("got = got.to(want.dtype)  # Each device's autocast makes its own choice.")
     if adapter.narrows and reference.dtypes & NARROWED.keys():
         lines += [
             "if (got.dtype.itemsize, want.dtype.itemsize) == (4, 8):  # JAX narrows to 32 bits.",

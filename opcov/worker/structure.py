@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opcov.calls.arguments import short_name
-from opcov.worker.reference import Reference, as_tensor, output_name
+from opcov.worker.reference import Reference, as_tensor
 from opcov.worker.trial import Result, is_inexact
 
 NARROWED = {
@@ -35,7 +35,7 @@ def differences(reference: Reference, result: Result, narrows: bool) -> Iterator
     if call.named and not result.has_fields:
         yield Difference("the model reads the result by field name, but it is a plain tuple")
     for position, (wanted, found) in enumerate(zip(expected.outputs, result.outputs, strict=False)):
-        name, matters = output_name(position, count), reference.is_read(position)
+        name, matters = reference.name_of(position), reference.is_read(position)
         device = result.misplaced.get(position)
         # A CPU scalar mixes with the backend's tensors, so the model carries on.
         harmless = device == "cpu" and (

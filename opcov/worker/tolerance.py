@@ -18,6 +18,7 @@ _MASK_FROM = 1e3
 _MASK_GAP = 8
 # The CPU error at which a result counts as lost, and the input size by which such tails are flat.
 _LOST, _TAIL = 1e-2, 10
+_ZERO_GRADIENT_STEPS = 1000
 
 
 def rounding_step(dtype: torch.dtype) -> float:
@@ -77,6 +78,9 @@ def conditioning(reference: Reference, name: str, size: torch.Tensor, step: floa
             largest_input = max((float(t.abs().max()) for t in inputs), default=0)
             slopes.append(torch.full_like(exact, step * min(largest_input, _TAIL)))
         return CPU_FACTOR * sum(slopes, torch.zeros_like(exact))
+    if reference.trial.call.vjp and size.max() < step:
+        # A gradient of zero may be the difference of two terms of the cotangent's size or more.
+        return torch.full_like(exact, min(_ZERO_GRADIENT_STEPS * step, _LOST))
     generator = torch.Generator().manual_seed(0)
 
     def jitter(_: int, tensor: torch.Tensor) -> torch.Tensor:

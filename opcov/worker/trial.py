@@ -29,13 +29,22 @@ class Trial:
     @classmethod
     def of(cls, case: Case) -> "Trial":
         specs = dict(enumerate(case.tensors))
-        return cls(
+        trial = cls(
             case.call,
             {slot: recipes.build(spec) for slot, spec in specs.items()},
             case.views,
             frozenset(slot for slot, spec in specs.items() if spec.host),
             frozenset(slot for slot, spec in specs.items() if spec.requires_grad),
         )
+        return trial._lowered(constant("dtype", case.cast)) if case.cast else trial
+
+    def _lowered(self, dtype: torch.dtype) -> "Trial":
+        def lowered(tensor: torch.Tensor) -> torch.Tensor:
+            # A model in that dtype would use its lowest value for masks.
+            limits = torch.finfo(dtype)
+            return tensor.where(tensor.isinf(), tensor.clamp(limits.min, limits.max)).to(dtype)
+
+        return self.with_floats(lambda _, t: lowered(t) if t.dtype == torch.float32 else t)
 
     def on_cpu(self) -> dict[int, torch.Tensor]:
         """Slots that the call may write to: copies of the tensors, and the views of those."""
@@ -56,7 +65,7 @@ class Trial:
         # Views may reinterpret bits, so they are taken before the cast.
         flat = self.without_views() if self.views else self
         tensors = {slot: t.to(dtypes.get(t.dtype, t.dtype)) for slot, t in flat.tensors.items()}
-        call = replace(with_arguments(self.call, dtype=recast), autocast=None)
+        call = replace(with_arguments(self.call, dtype=recast), autocast=None, policy=None)
         return replace(flat, call=call, tensors=tensors)
 
     def with_floats(self, change: Any) -> "Trial":
@@ -92,6 +101,12 @@ class Result:
     has_fields: bool = False
     # The device of each output, by position, that the backend returned but does not hold.
     misplaced: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def float_dtypes(self) -> list[torch.dtype]:
+        """Those of the outputs, with float64 as float32, which a backend may narrow it to."""
+        floats = (t.dtype for t in tensors_in(self.outputs) if t.is_floating_point())
+        return [dtype if dtype in HALVES else torch.float32 for dtype in floats]
 
     @classmethod
     def of(cls, returned: Any, arguments: dict[int, torch.Tensor]) -> "Result":

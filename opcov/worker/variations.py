@@ -13,7 +13,7 @@ from opcov.calls.arguments import Unsupported, encode
 from opcov.records import Call
 from opcov.worker.trial import Trial
 
-_NO_DEFAULT = inspect.Parameter.empty
+ABSENT = inspect.Parameter.empty
 
 
 def resized(trial: Trial, axes: list[tuple[int, int]], size: int) -> Trial:
@@ -63,16 +63,23 @@ def other_arguments(trial: Trial, label: str) -> Iterator[tuple[str, Any, list[t
             key if isinstance(key, str) else names[key] if key < len(names) else f"argument {key}"
         )
         others = _other_values(value, rank if "dim" in name else 0)
-        default = parameters.get(name, _NO_DEFAULT)
-        if default is not _NO_DEFAULT:
+        default = parameters.get(name, ABSENT)
+        if default is not ABSENT:
             with contextlib.suppress(Unsupported):
                 others.insert(0, encode(default, id))
         distinct = {repr(other): other for other in others if repr(other) != repr(value)}
         calls = [(other, with_argument(call, key, other)) for other in distinct.values()]
         if isinstance(key, str):
             kwargs = {other: kept for other, kept in call.kwargs.items() if other != key}
-            calls.append((_NO_DEFAULT, replace(call, kwargs=kwargs)))
+            calls.append((ABSENT, replace(call, kwargs=kwargs)))
         yield name, value, calls
+
+
+def unused_flags(call: Call, label: str) -> dict[str, bool]:
+    """The boolean parameters that the call leaves at their defaults."""
+    rest = list(_parameters(call, label).items())[len(call.args) :]
+    wanted = {name: default for name, default in rest if isinstance(default, bool)}
+    return {name: wanted[name] for name in wanted if name not in (*call.kwargs, "requires_grad")}
 
 
 def _other_values(value: Any, rank: int) -> list[Any]:
@@ -110,7 +117,7 @@ def _parameters(call: Call, label: str) -> dict[str, Any]:
             p.name for p in schema.arguments
         }:
             return {
-                p.name: p.default_value if p.has_default_value() else _NO_DEFAULT
+                p.name: p.default_value if p.has_default_value() else ABSENT
                 for p in schema.arguments
             }
     return {}

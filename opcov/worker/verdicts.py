@@ -4,29 +4,89 @@ from dataclasses import replace
 
 from opcov.calls.arguments import Unsupported
 from opcov.errors import one_line
-from opcov.records import Case, Cause, Verdict
+from opcov.records import FAILURES, Case, Cause, Verdict
+from opcov.worker import reduction
 from opcov.worker.aliasing import check_aliasing
 from opcov.worker.assess import Assessment, Uncheckable, assess, reference_for
 from opcov.worker.backend import Backend
 from opcov.worker.blame import causes_of, inner_calls, own_cause, own_lowering
+from opcov.worker.differentiation import gradient_trial
 from opcov.worker.trial import Trial
 
+# A failure at a reduced size is confirmed at full size, up to this many elements.
+_CONFIRMED_UP_TO = 1 << 25
 
-def check_case(backend: Backend, case: Case, after_crash: bool = False) -> Verdict:
+
+def check_case(
+    backend: Backend, case: Case, after_crash: bool = False, full_size: bool = False
+) -> Verdict:
     """`after_crash` first steps through the inner calls, so that another crash names the one."""
     if case.unchecked is not None:
         return Verdict("unchecked", case.unchecked)
+    try:
+        smaller = None if full_size else reduction.reduced(case)
+        if smaller is None:
+            return _check(backend, case, after_crash)
+        verdict = _check(backend, smaller, after_crash)
+        is_settled = verdict.outcome in ("ok", "fallback", "missing")
+        if is_settled or reduction.size_of(case) > _CONFIRMED_UP_TO:
+            return replace(verdict, reduced=smaller.summary)
+        return _check(backend, case, after_crash)
+    except Exception as error:
+        detail = f"opcov could not check this case: {one_line(error)}"
+        return Verdict("unchecked", detail, repeatable=False)
+
+
+def _check(backend: Backend, case: Case, after_crash: bool) -> Verdict:
     try:
         if case.reader is not None:
             return check_aliasing(backend, case)
         trial = Trial.of(case)
         if after_crash:
             inner_calls(backend, trial, reference_for(trial).label)
-        return check_trial(backend, trial)
+        if trial.call.jit:
+            return _check_compiled(backend, trial)
+        forward = check_trial(backend, trial)
+        if not trial.call.wrt or forward.outcome in (*FAILURES, "unchecked"):
+            return forward
+        return _both(forward, check_gradient(backend, trial))
     except (Uncheckable, Unsupported) as error:
         return Verdict("unchecked", str(error))
-    except Exception as error:
-        return Verdict("unchecked", f"opcov could not check this case: {one_line(error)}")
+
+
+def _check_compiled(backend: Backend, trial: Trial) -> Verdict:
+    found = assess(backend, trial)
+    if not found.failed:
+        return _verdict(backend, found)
+    # A call that fails anyway has the same blocker in every mode.
+    eager = check_trial(backend, replace(trial, call=replace(trial.call, jit=False)))
+    if eager.outcome in FAILURES:
+        return eager
+    return replace(_verdict(backend, found), causes=causes_of(backend, found))
+
+
+def check_gradient(backend: Backend, trial: Trial) -> Verdict:
+    trial = gradient_trial(trial)
+    return check_trial(backend, trial) if trial.call.wrt else Verdict("ok")
+
+
+def _both(forward: Verdict, backward: Verdict) -> Verdict:
+    """The worse of a call's two passes, with the evidence of both."""
+    order = ("ok", "fallback", "imprecise")
+    is_worse = backward.outcome not in order[: order.index(forward.outcome)]
+    if backward.outcome in ("error", "missing", "unchecked"):
+        causes = tuple(
+            replace(c, detail=f"differentiating it: {c.detail}") for c in backward.causes
+        )
+        backward = replace(backward, detail=f"differentiating it: {backward.detail}", causes=causes)
+    return replace(
+        backward if is_worse else forward,
+        lowerings=tuple(dict.fromkeys(forward.lowerings + backward.lowerings)),
+        fallbacks=()
+        if backward.causes
+        else tuple(dict.fromkeys(forward.fallbacks + backward.fallbacks)),
+        notes=tuple(dict.fromkeys(forward.notes + backward.notes)),
+    )
 
 
 def check_trial(backend: Backend, trial: Trial) -> Verdict:

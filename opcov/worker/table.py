@@ -1,0 +1,36 @@
+"""What a backend's table says of each op. That is evidence, never a verdict."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from opcov.backends.base import Adapter
+from opcov.calls import operations
+from opcov.messages import Table
+from opcov.names import without_overload
+
+_BEST_FIRST = ("lowered", "decomposed", "falling back", "absent")
+
+
+def table(adapter: Adapter, ops: Iterable[str]) -> Table:
+    core: dict[str, list[Any]] = {}
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = name.partition("::")
+        base, _, overload = rest.partition(".")
+        found = getattr(getattr(torch.ops.aten, base, None), overload or "default", None)
+        if namespace == "aten" and found is not None and torch.Tag.core in found.tags:
+            core.setdefault(without_overload(name), []).append(found)
+    # Every core overload is needed, while a model needs only the one that it calls.
+    support = {
+        op: max(map(adapter.support, overloads), key=_BEST_FIRST.index)
+        for op, overloads in core.items()
+    }
+    for op in set(ops).difference(core):
+        with contextlib.suppress(operations.UnknownOperation, ValueError):
+            packet: Any = operations.resolve(op)
+            overloads = [getattr(packet, name) for name in packet.overloads()]
+            known = [each for each in overloads if torch._C._dispatch_has_kernel(each.name())]
+            support[op] = min(map(adapter.support, known), key=_BEST_FIRST.index)
+    return Table(tuple(sorted(core)), support, tuple(adapter.lowerings()))

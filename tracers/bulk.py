@@ -1,0 +1,82 @@
+"""Tracing a large untrained model without paying for its weights or for its repeated layers."""
+
+import math
+import mmap
+import random
+import tempfile
+from typing import IO, Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opcov.calls.arguments import tensors_in
+
+_BLOCK = 1 << 22
+# Multiply-adds from which a call is worth remembering.
+_HEAVY = 10**8
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_mapped: Any = WeakIdKeyDictionary()
+
+
+def is_mapped(tensor: torch.Tensor) -> bool:
+    return bool(_mapped) and tensor.untyped_storage() in _mapped
+
+
+class RandomFiles:
+    """Random tensors that are private mappings of a few files, and so take no memory each."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._files: dict[tuple[float, torch.dtype], IO[bytes]] = {}
+        self._random = random.Random(0)
+
+    def tensor(self, shape: torch.Size, dtype: torch.dtype, spread: float) -> torch.Tensor:
+        spread = 2.0 ** round(math.log2(spread))
+        if (spread, dtype) not in self._files:
+            self._files[spread, dtype] = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        file = self._files[spread, dtype]
+        start = 64 * self._random.randrange(1 << 12)
+        length = start + shape.numel() * dtype.itemsize
+        if file.tell() < length:
+            # A prime length keeps rows from repeating.
+            block = (torch.randn(_BLOCK - 3) * spread).to(dtype).view(torch.uint8).numpy()
+            while file.tell() < length:
+                file.write(block.data)
+            file.flush()
+        memory = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY)
+        tensor = torch.frombuffer(memory, dtype=dtype, offset=start).view(shape)
+        _mapped[tensor.untyped_storage()] = None
+        return tensor
+
+
+class Repeats(TorchDispatchMode):
+    """Gives a heavy call the result of the first one like it. Only the shapes are then exact."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[str, Any] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types or _work(func.overloadpacket.__name__, args) < _HEAVY:
+            return func(*args, **kwargs)
+        described = tree_map_only(
+            torch.Tensor, lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs)
+        )
+        key = f"{func} {described}"
+        if key not in self._results:
+            self._results[key] = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, torch.clone, self._results[key])
+
+
+def _work(name: str, args: Any) -> int:
+    if name in _PRODUCTS:
+        left, right = tensors_in(args)[-2:]
+        return left.numel() * right.shape[-1]
+    if name == "convolution":
+        return args[0].numel() // max(args[0].shape[1], 1) * args[1].numel()
+    if name == "_scaled_dot_product_flash_attention_for_cpu":
+        return args[0].numel() * args[1].shape[-2]
+    return 0

@@ -1,0 +1,1 @@
+"""TorchBench (pytorch/benchmark): its bundled traces, and tracing it from a checkout."""
