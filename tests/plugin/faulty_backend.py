@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,12 +24,22 @@ class Fatal(TorchDispatchMode):
         if name == "tan":
             hoard = [torch.ones(1 << 25) for _ in range(24)]
             time.sleep(600 * len(hoard))
+        if name == "cosh" and (marker := os.environ.get("STALL_MARKER")):
+            Path(marker).touch()
+            time.sleep(600)
+        if name == "sinh" and (once := Path(os.environ["ONCE_MARKER"])).exists():
+            fault = once.read_text()
+            once.unlink()
+            time.sleep(600 * (fault == "hang"))
+            return func(*args) + 1
         return func(*args, **(kwargs or {}))
 
 
 class Faulty(Adapter):
     def __init__(self, name, settings):
         super().__init__("device:cpu", settings)
+        if version := os.environ.get("FAULTY_VERSION"):
+            self.package = SimpleNamespace(__file__=__file__, __version__=version)
 
     def running(self):
         return Fatal()

@@ -1,0 +1,90 @@
+"""The gate, on a copy of torchax that the tests edit."""
+
+import os
+import shlex
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from helpers import ROOT, opcov, write_model
+
+WRONG_TANH = "\n@op(torch.ops.aten.tanh)\ndef _edited_tanh(x):\n  return 1.01 * jnp.tanh(x)\n"
+ADDED_EXP_ = (
+    "\n@op(torch.ops.aten.exp_, is_jax_function=False)\n"
+    "def _added_exp_(x):\n  return x.copy_(x.exp())\n"
+)
+
+
+def edit(checkout, text):
+    with (checkout / "torchax" / "ops" / "jaten.py").open("a") as file:
+        file.write(text)
+
+
+def test_from_a_first_baseline_to_a_regression_and_a_fix(tmp_path, torchax_checkout):
+    env = {"PYTHONPATH": str(torchax_checkout)}
+    baseline = tmp_path / "opcov.baseline"
+
+    def gate(*arguments):
+        return opcov("gate", "--baseline", baseline.name, *arguments, cwd=tmp_path, env=env)
+
+    healthy = write_model(tmp_path, "healthy", "return x.tanh() + x.sin()")
+    blocked = write_model(tmp_path, "blocked", "return (x * x).exp_(), x.logcumsumexp(-1)")
+    assert gate(healthy, blocked, "--mode", "eager", "--update").returncode == 0
+    healthy.unlink()
+    blocked.unlink()
+    assert str(tmp_path) not in baseline.read_text()
+    lines = baseline.read_text().splitlines()
+    baseline.write_text("\r\n".join(line + " # Ours." * line.startswith("known") for line in lines))
+
+    edit(torchax_checkout, WRONG_TANH + ADDED_EXP_)
+    done = gate("--markdown", "gate.md", "--junit", "gate.xml")
+    assert done.returncode == 1
+    assert done.stdout.startswith(
+        "The gate fails: this build breaks healthy through aten.tanh; fixes"
+    )
+    assert "4 came from the cache" in done.stdout
+    assert "```python" in (tmp_path / "gate.md").read_text()
+    assert ElementTree.parse(tmp_path / "gate.xml").find("testsuite").get("failures") == "2"
+    repro = shlex.split(done.stdout.partition("Repro:")[2].splitlines()[0])
+    assert (
+        subprocess.run(repro, cwd=tmp_path, env=os.environ | env, capture_output=True).returncode
+        == 1
+    )
+
+    done = gate("--op", "exp_", "--allow-stale")
+    assert done.returncode == 0
+    assert "opcov gate --baseline opcov.baseline --op exp_ --update" in done.stdout
+    assert gate("--op", "exp_", "--update").returncode == 0
+    (known,) = (line for line in baseline.read_text().splitlines() if line.startswith("known"))
+    assert "aten.logcumsumexp wrong" in known and known.endswith("# Ours.")
+
+
+def test_against_another_build(tmp_path, torchax_checkout):
+    edit(torchax_checkout, WRONG_TANH + ADDED_EXP_)
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={torchax_checkout} exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    model = write_model(tmp_path, "model", "return x.tanh(), x.logcumsumexp(-1)")
+    builds = ("--backend", f"torchax@{python}", "--against", f"torchax@{sys.executable}")
+    done = opcov("gate", model, "--mode", "eager", "--no-guides", *builds, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "adds aten.tanh to the blockers of model" in done.stdout
+    assert "logcumsumexp" not in done.stdout
+
+
+@pytest.mark.parametrize("fault", ["wrong", "hang"])
+def test_a_fault_that_shows_once_is_flaky_and_passes(tmp_path, fault):
+    env = {"PYTHONPATH": str(ROOT / "tests" / "plugin"), "ONCE_MARKER": str(tmp_path / "marker")}
+    common = ("--baseline", tmp_path / "baseline", "--timeout", 3)
+    model = write_model(tmp_path, "model", "return x.sinh()")
+    assert (
+        opcov(
+            "gate", model, "--backend", "faulty", "--mode", "eager", *common, "--update", env=env
+        ).returncode
+        == 0
+    )
+    (tmp_path / "marker").write_text(fault)
+    done = opcov("gate", *common, env=env)
+    assert done.returncode == 0
+    assert "aten.sinh is flaky" in done.stdout
