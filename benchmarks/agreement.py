@@ -6,6 +6,7 @@ Both sides get the same weights and inputs. The live side is `live.py`, which us
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -20,7 +21,8 @@ from opcov.environments import BackendSpec, resolve_backend
 from opcov.options import Options
 from opcov.pipeline import run_check
 from opcov.tracers.libraries import load_library_model
-from opcov.tracers.targets import Target, resolve
+from opcov.tracers.messages import Target
+from opcov.tracers.targets import resolve
 
 MODELS = """
     torchvision:resnet18 torchvision:alexnet torchvision:squeezenet1_1 torchvision:mobilenet_v2
@@ -48,9 +50,10 @@ def store(target: Target, folder: Path) -> Path:
     return path
 
 
-def run_live(backend: BackendSpec, path: Path) -> dict[str, str]:
+def run_live(backend: BackendSpec, path: Path | str) -> dict[str, str]:
     # The live side needs the model libraries, which only this interpreter has.
     search_path = [_site_packages(python) for python in (backend.python, sys.executable)]
+    search_path.append(str(Path(__file__).parent.parent))
     done = subprocess.run(
         [backend.python, Path(__file__).with_name("live.py"), backend.name, path],
         env={**os.environ, **backend.environment(), "PYTHONPATH": os.pathsep.join(search_path)},
@@ -63,6 +66,7 @@ def run_live(backend: BackendSpec, path: Path) -> dict[str, str]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@functools.cache
 def _site_packages(python: str) -> str:
     script = "import sysconfig; print(sysconfig.get_path('purelib'))"
     return subprocess.check_output([python, "-c", script], text=True).strip()

@@ -1,8 +1,9 @@
-"""Run one model the way users do, on the CPU and on a backend, and compare. It uses no opcov.
+"""Run one model the way users do, on the CPU and on a backend, and compare.
 
-    python benchmarks/live.py BACKEND MODEL.pt
+    python benchmarks/live.py BACKEND MODEL.pt|LIBRARY:NAME
 
-The file holds a pickled `(module, args, kwargs)`. One line of JSON comes out.
+The file holds a pickled `(module, args, kwargs)`. Only to build a model by name does it borrow
+opcov's loader. One line of JSON comes out.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ def main(backend: str, path: str) -> dict[str, Any]:
 
         device = torch_xla.device()
     torch.backends.mha.set_fastpath_enabled(False)
-    module, args, kwargs = torch.load(path, weights_only=False)
+    module, args, kwargs = _load(path)
     if isinstance(module, tuple):
         architecture, config, state = module
         module = architecture(config).eval()
@@ -58,6 +59,16 @@ def main(backend: str, path: str) -> dict[str, Any]:
     ]
     worst = float(max(errors, default=0))
     return {"result": "right" if worst <= RIGHT else "differs", "detail": f"error {worst:.1e}"}
+
+
+def _load(path: str) -> Any:
+    if path.endswith(".pt"):
+        return torch.load(path, weights_only=False)
+    from opcov.tracers.libraries import LOADERS
+
+    library, _, name = path.partition(":")
+    model = LOADERS[library](name, False)
+    return model.module.eval(), model.args, model.kwargs
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:

@@ -2,10 +2,12 @@
 
     python benchmarks/page.py opcov-out
 
-The stored run's models and cases are repeated under new names, up to the size of TorchBench.
+The stored run's models and cases are repeated under new names, to 1,000 models and 200,000 cases.
 """
 
+import json
 import math
+import resource
 import shutil
 import sys
 import tempfile
@@ -18,7 +20,7 @@ from opcov import Run
 from opcov.planning import with_rankings
 from opcov.runfile import Row, read_run
 
-MODELS, CASES, OPS = 104, 44_000, 250
+MODELS, CASES, OPS = 1000, 200_000, 250
 
 
 def enlarged(document: Row) -> Row:
@@ -28,25 +30,29 @@ def enlarged(document: Row) -> Row:
 
     copies, verdicts = math.ceil(MODELS / len(document["traces"])), document["verdicts"]
     extra = [
-        verdicts[n % len(verdicts)] | {"case": str(n), "op": f"op{n % OPS}"} for n in range(CASES)
+        verdicts[n % len(verdicts)] | {"case": str(n), "op": f"op{n % OPS}"}
+        for n in range(CASES - len(verdicts))
     ]
     tables = {name: repeated(name, copies) for name in ("traces", "models")}
-    return with_rankings(document | tables | {"verdicts": verdicts + extra}, {})
+    # Through JSON, so that no rows are shared.
+    return json.loads(json.dumps(document | tables | {"verdicts": verdicts + extra}))
 
 
 def main(stored: Path) -> None:
     document = enlarged(read_run(stored))
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         start = time.perf_counter()
-        Run(document).save(folder)
+        Run(with_rankings(document, {})).save(folder)
         rendered, path = time.perf_counter() - start, Path(folder, "report.html")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         start = time.perf_counter()
         page.goto(path.as_uri())
         page.screenshot()
         opened, size = time.perf_counter() - start, path.stat().st_size
     print(f"{len(document['traces'])} models and {len(document['verdicts']):,} cases")
-    print(f"rendered in {rendered:.1f} s; the {size / 1e6:.1f} MB page opens in {opened:.2f} s")
+    print(f"ranked and rendered in {rendered:.1f} s and {peak:.2f} GiB")
+    print(f"the {size / 1e6:.1f} MB page opens in {opened:.2f} s")
 
 
 if __name__ == "__main__":
