@@ -1,0 +1,88 @@
+"""Print docs/defects.md from checks of `opinfo:*` and the backends' own op tests.
+
+make_defects_page.py FOLDER TEST_OPS_PY [FOLDER TEST_OPS_PY]...
+"""
+
+import ast
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from opcov.reports.guides import code
+from opcov.runfile import Row, read_run
+
+SAMPLES = 6
+_WIDTH = 110
+_HEAD = f"""# Defects in the current backends
+
+```
+opcov check 'opinfo:*' --samples {SAMPLES} --mode eager,train --backend NAME --out NAME
+python scripts/make_defects_page.py NAME CHECKOUT/test/test_ops.py ... > docs/defects.md
+```
+
+There is one row for each blocker, which is one lowering or one missing op, and only if opcov ran
+its standalone repro and saw it fail. To see a row's repro:
+
+```
+opcov check opinfo:ENTRY --samples {SAMPLES} --mode MODE --backend NAME && opcov guide ENTRY
+```
+
+*Own tests* is read from the lists in the backend's `test/test_ops.py`. *Run* means that the file
+runs this entry as one that passes, in float32 and int64 and with its own tolerances. *Skip* means
+that it does not. Neither backend's file takes gradients.
+"""
+
+
+def runs_entry(test_file: Path) -> Callable[[str], bool]:
+    tree = ast.parse(test_file.read_text())
+    allowed, skipped = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name(name), parts) if name.startswith("Allowed") and parts:
+                allowed.add(".".join(p.value for p in parts if isinstance(p, ast.Constant)))
+            case ast.Assign([ast.Name("skiplist" | "not_support_ops_list")], names):
+                skipped.update(ast.literal_eval(names))
+    if allowed:
+        return allowed.__contains__
+    return lambda entry: not {entry, entry.rpartition(".")[0]} & skipped
+
+
+def _rows(run: Row, is_run: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
+    failing = defaultdict(list)
+    for row in run["verdicts"]:
+        for blocker in row["blockers"]:
+            failing[blocker, row["case"]].append(row)
+    first = {row["id"]: row for row in reversed(run["ranking"])}
+    for guidance in run["guidance"]:
+        blocker = first[guidance["id"]]
+        confirmed = [found for found in guidance["explanations"] if found["repro"]]
+        if blocker["advice"] or not confirmed:
+            continue
+        rows = (row for found in confirmed for row in failing[blocker["id"], found["case"]])
+        row = min(rows, key=lambda row: (row["mode"] != "eager", len(row["blockers"])))
+        entry = min(row["models"], key=len).partition(":")[2]
+        own = "no gradients" if row["mode"] == "train" else "run" if is_run(entry) else "skip"
+        detail = re.sub(r"; \d+ of \d+ elements differ|(?<!\w)/\S+", "", row["detail"])
+        detail = detail if len(detail) <= _WIDTH else f"{detail[: _WIDTH - 3]}..."
+        cells = (code(blocker["op"]), row["verdict"], code(detail), code(entry), row["mode"], own)
+        yield tuple(cell.replace("|", "\\|") for cell in cells)
+
+
+def main(arguments: list[str]) -> None:
+    print(_HEAD, end="")
+    for folder, test_file in zip(arguments[::2], arguments[1::2], strict=True):
+        run = read_run(Path(folder))
+        rows = sorted(_rows(run, runs_entry(Path(test_file))))
+        info, hidden = run["backends"][0], sum(row[-1] == "run" for row in rows)
+        print(f"\n## {info['name']} {info['version']}\n")
+        print(f"{len(rows)} defects, of which {hidden} are in entries that its own tests run.\n")
+        print(
+            "| Op | Verdict | What happens | Entry | Mode | Own tests |\n|---|---|---|---|---|---|"
+        )
+        print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
