@@ -83,7 +83,9 @@ class BackendChecker:
         named = {self._name(case): case for case in cases}
         verdicts = {named[name].id: found for name, found in self._cache.verdicts(named).items()}
         self.cached.update(verdicts)
-        batches = self._batches((c for c in named.values() if c.id not in verdicts), owners)
+        batches = in_batches(
+            (c for c in named.values() if c.id not in verdicts), owners, self._options.full_size
+        )
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted = []
         with (
@@ -173,17 +175,6 @@ class BackendChecker:
     def _name(self, case: Case) -> str:
         return f"{case.id} {self._options.full_size}"
 
-    def _batches(self, cases: Iterable[Case], owners: Mapping[str, str]) -> list[list[CaseJob]]:
-        """Cases on equal tensors tend to compile the same program, so one worker gets them all."""
-        groups = defaultdict(list)
-        for case in cases:
-            shapes = tuple(sorted(spec.shape for spec in case.tensors))
-            groups[shapes, owners.get(case.id)].append(
-                CaseJob(case, False, self._options.full_size)
-            )
-        # The largest go first, so that no worker is left alone with one at the end.
-        return [groups[key] for key in sorted(groups, key=lambda k: -sum(map(math.prod, k[0])))]
-
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
         try:
@@ -200,6 +191,18 @@ class BackendChecker:
 def cases_of(traces: Iterable[Trace]) -> dict[str, Case]:
     recordings = (recording for trace in traces for recording in trace.modes.values())
     return {use.case.id: use.case for recording in recordings for use in recording.uses}
+
+
+def in_batches(
+    cases: Iterable[Case], owners: Mapping[str, str], full_size: bool
+) -> list[list[CaseJob]]:
+    """Cases on equal tensors tend to compile the same program, so one worker gets them all."""
+    groups = defaultdict(list)
+    for case in cases:
+        shapes = tuple(sorted(spec.shape for spec in case.tensors))
+        groups[shapes, owners.get(case.id)].append(CaseJob(case, full_size=full_size))
+    # The largest go first, so that no worker is left alone with one at the end.
+    return [groups[key] for key in sorted(groups, key=lambda key: -sum(map(math.prod, key[0])))]
 
 
 def _one_of_each_kind(cases: Iterable[Case]) -> Iterable[Case]:

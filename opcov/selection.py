@@ -15,6 +15,12 @@ from opcov.tracing import recorded_mode
 T = TypeVar("T")
 
 
+def recording_for(trace: Trace, mode: str) -> Recording:
+    source = recorded_mode(mode)
+    absent = f"the trace has no {source} recording; trace the model again with --mode {source}"
+    return trace.modes.get(source) or Recording(error=absent)
+
+
 def as_checked(trace: Trace, options: Options) -> Trace:
     """The trace with one recording for each mode of the run, in the run's dtype."""
     if options.dtype and trace.dtype not in (None, options.dtype):
@@ -24,9 +30,7 @@ def as_checked(trace: Trace, options: Options) -> Trace:
     cast = None if trace.dtype else options.dtype
     modes = {}
     for mode in options.modes:
-        source = recorded_mode(mode)
-        absent = f"the trace has no {source} recording; `opcov trace --mode {source}` makes one"
-        recording = trace.modes.get(source) or Recording(error=absent)
+        recording = recording_for(trace, mode)
         if cast or mode == "jit":
             uses = (replace(use, case=_derived(use.case, mode, cast)) for use in recording.uses)
             recording = replace(recording, uses=tuple(uses))

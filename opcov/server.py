@@ -6,6 +6,7 @@ nothing has to be installed beside a backend.
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import os
@@ -29,12 +30,16 @@ class Handler(Protocol):
 def serve(control: Connection, lifeline: int, make_handler: Callable[[], Handler]) -> NoReturn:
     try:
         _watch(lifeline, control)
+        gc.disable()
         try:
             handler = make_handler()
         except Exception as error:
             traceback.print_exc()
             control.send(_failure(error))
             os._exit(1)
+        # The libraries' objects live for good. Each collection would visit, and so copy, them all.
+        gc.freeze()
+        gc.enable()
         control.send(("ready", None))
         while True:
             request, argument = control.recv()

@@ -86,7 +86,7 @@ def _consequences(result: Result, quote: Quote) -> Iterator[str]:
         yield f"breaks {len(failing) - _CALLS} more ops"
     for kind, words in (
         ("changed", "changes a known failure of"),
-        ("degraded", "slows or blurs"),
+        ("degraded", "falls back or loses precision in"),
         ("unchecked", "stops checking part of"),
         ("vanished", "loses calls of"),
     ):
@@ -150,6 +150,8 @@ def _footer(result: Result, quote: Quote) -> Iterator[str]:
         yield f"The baseline is stale. Refresh it with: {quote(result.refresh)}"
     elif result.refresh and result.failed:
         yield f"If this is intended, accept it with: {quote(result.refresh)}"
+    if result.untraced:
+        yield f"There is no trace of {some(result.untraced, quote)}."
     yield (
         f"{result.total:,} cases, of which {result.failing:,} fail and {result.unchecked:,} are "
         f"unchecked. {result.cached:,} came from the cache."

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opcov.calls.arguments import tensors_in
+from opcov.calls.arguments import leaves, tensors_in
 
 _BLOCK = 1 << 22
 # Multiply-adds from which a call is worth remembering.
@@ -54,17 +54,18 @@ class RandomFiles:
 class Repeats(TorchDispatchMode):
     """Gives a heavy call the result of the first one like it. Only the shapes are then exact."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self._results: dict[str, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types or _work(func.overloadpacket.__name__, args) < _HEAVY:
+        if types or _work(func.__name__.partition(".")[0], args) < _HEAVY:
             return func(*args, **kwargs)
-        described = tree_map_only(
-            torch.Tensor, lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs)
-        )
+        given = [leaf for leaf in leaves((args, kwargs)) if not callable(leaf)]
+        described = tree_map_only(torch.Tensor, lambda t: (t.shape, t.stride(), t.dtype), given)
         key = f"{func} {described}"
         if key not in self._results:
             self._results[key] = func(*args, **kwargs)
@@ -77,6 +78,6 @@ def _work(name: str, args: Any) -> int:
         return left.numel() * right.shape[-1]
     if name == "convolution":
         return args[0].numel() // max(args[0].shape[1], 1) * args[1].numel()
-    if name == "_scaled_dot_product_flash_attention_for_cpu":
+    if name in ("_scaled_dot_product_flash_attention_for_cpu", "flex_attention"):
         return args[0].numel() * args[1].shape[-2]
     return 0

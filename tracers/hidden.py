@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class HiddenCalls(TorchDispatchMode):
     """Hands each dispatch to `handle(op, args, kwargs)`, which makes the call."""
 
+    # Such as flex_attention, which the recorder then reports as unchecked.
+    supports_higher_order_operators = True
+
     def __init__(self, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()
         self._handle = handle

@@ -16,7 +16,7 @@ _TOKENS = 16
 
 
 def load_library_model(target: Target, pretrained: bool) -> Model:
-    model = _LOADERS[target.kind](target.location, pretrained)
+    model = LOADERS[target.kind](target.location, pretrained)
     model.module.eval()
     return model if pretrained else make_revealing(model)
 
@@ -127,7 +127,7 @@ def transformers_inputs(module: Any) -> dict[str, torch.Tensor]:
     return {name: t.to(module.dtype) if t.is_floating_point() else t for name, t in inputs.items()}
 
 
-_LOADERS: dict[str, Callable[[str, bool], Model]] = {
+LOADERS: dict[str, Callable[[str, bool], Model]] = {
     "torchvision": _torchvision,
     "timm": _timm,
     "hf": _transformers,

@@ -114,7 +114,9 @@ class _Sample(torch.nn.Module):
         self._positions = [at for at, tensor in tensors.items() if tensor in placement.on_device]
         # A sample that ignores the device would reach no backend at all.
         self._positions = self._positions or list(tensors)
-        self._placeless = not tensors and "device" not in sample.kwargs
+        self._placeless = (
+            entry.is_factory_function and not tensors and "device" not in sample.kwargs
+        )
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         given = dict(zip(self._positions, tensors, strict=True))

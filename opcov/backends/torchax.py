@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from opcov.backends import cures, fingerprint, jax_transforms
+from opcov.backends import cures, fingerprint, jax_speed, jax_transforms
 from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
 from opcov.calls import gradients, operations
 from opcov.calls.arguments import constant
@@ -62,6 +62,7 @@ class Torchax(Adapter):
             jax.config.update("jax_enable_x64", True)
         if self.settings.matmul_precision:
             jax.config.update("jax_default_matmul_precision", self.settings.matmul_precision)
+        jax_speed.lighten_compilation()
         self.narrows = not jax.config.jax_enable_x64
         self.precision = jax.config.jax_default_matmul_precision or "default"
         self.platform = jax.default_backend()
@@ -157,7 +158,7 @@ class Torchax(Adapter):
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         # On a CPU, JAX adopts the memory that it is given.
         copy = tensor.detach().resolve_conj().resolve_neg().clone()
-        with self.env:
+        with self.env, jax_speed.placing_without_compiling():
             return copy.to("jax")
 
     def owns(self, tensor: torch.Tensor) -> bool:

@@ -63,6 +63,7 @@ class Side:
     def __init__(self, checker: BackendChecker, models: Models) -> None:
         self.checker = checker
         self.info = checker.describe()
+        self.versions = {"version": self.info.version, **self.info.libraries}
         self.cases = cases_of(models.current.values())
         self._probes = checker.probes(self.cases.values())
         self.cases |= {case.id: case for found in self._probes.values() for case in found}

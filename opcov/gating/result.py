@@ -22,6 +22,7 @@ class Result:
     cached: int = 0
     failing: int = 0
     unchecked: int = 0
+    untraced: list[str] = field(default_factory=list)
     stale_fails: bool = True
     # The command that brings the baseline up to date.
     refresh: str | None = None

@@ -208,7 +208,7 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
     def positive(_: int, tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(tensor).uniform_(0.1, 0.9, generator=generator)
 
-    has_floats = any(map(is_inexact, reference.trial.tensors.values()))
+    has_floats = any(is_inexact(t) and t.numel() for t in reference.trial.tensors.values())
     # Random values would not be inputs that the model could ever pass.
     is_structured = bool(recipes.STRUCTURED.search(reference.trial.call.op))
     is_constant = _is_trivial(reference) and not (is_structured and has_floats)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import subprocess
 import sys
 import warnings
@@ -39,6 +40,9 @@ from opcov.worker.table import table
 from opcov.worker.verdicts import check_case
 from opcov.worker.whole_program import check_as_program
 
+# As the user set them, before a backend adds its own.
+_INHERITED = dict(os.environ)
+
 
 class Checker:
     def __init__(self, entry: str, name: str, settings: Settings) -> None:
@@ -64,7 +68,7 @@ class Checker:
             python=sys.executable,
             platform=adapter.platform,
             libraries={library.__name__: str(library.__version__) for library in adapter.libraries},
-            settings=adapter.effective_settings(),
+            settings=adapter.effective_settings() | _compiler_flags(),
             order_matters=adapter.order_matters,
         )
 
@@ -107,6 +111,12 @@ def check_whole_model(backend: Backend, graph: Graph, job: GraphJob) -> WholeMod
     if findings:
         return WholeModel("failed", interruption, tuple(findings))
     return WholeModel("not_run" if interruption else "passed", interruption)
+
+
+def _compiler_flags() -> dict[str, str]:
+    """A lower optimization level, for one, can hide a fault."""
+    names = ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS", "JAX_OPTIMIZATION_LEVEL")
+    return {name: _INHERITED[name] for name in names if _INHERITED.get(name)}
 
 
 def _commit(folder: Path) -> str | None:

@@ -30,7 +30,7 @@ _CAUSES: tuple[tuple[Any, str, str], ...] = (
     ),
     (
         "data",
-        "huggingface|Hugging ?Face",
+        "huggingface|Hugging ?Face|from the Hub",
         "Put the model's config.json in the Hugging Face cache.",
     ),
     (

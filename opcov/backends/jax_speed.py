@@ -1,0 +1,39 @@
+"""Work that JAX repeats for every small program, and that has no bearing on what it computes."""
+
+import contextlib
+import importlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+# A context keeps the types and constants of every program that was built in it.
+_PROGRAMS_PER_CONTEXT = 100
+
+
+def lighten_compilation() -> None:
+    # Only a profiler reads these.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Loading MLIR's dialects into a new context is a third of the cost of a small program.
+    mlir: Any = importlib.import_module("jax._src.interpreters.mlir")
+    if make := getattr(mlir, "make_ir_context", None):
+        contexts = (each for _ in itertools.count() for each in [make()] * _PROGRAMS_PER_CONTEXT)
+        mlir.make_ir_context = contexts.__next__
+
+
+@contextlib.contextmanager
+def placing_without_compiling() -> Iterator[None]:
+    """`jnp.asarray` compiles a program that does nothing for each new shape of NumPy array."""
+    original = jax.numpy.asarray
+
+    def asarray(values: Any, *args: Any, **kwargs: Any) -> Any:
+        is_plain = type(values) is np.ndarray and not (args or kwargs)
+        return jax.device_put(values) if is_plain else original(values, *args, **kwargs)
+
+    jax.numpy.asarray = asarray
+    try:
+        yield
+    finally:
+        jax.numpy.asarray = original
