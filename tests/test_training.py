@@ -75,6 +75,17 @@ def test_no_grad_matters_only_where_a_gradient_could_leak(x, finish, is_checked)
     assert bool(sine.call.wrt) == is_checked
 
 
+def test_the_true_derivative_of_a_write_to_a_repeated_index_passes():
+    def write(values):
+        return values.new_zeros(3).scatter(0, torch.tensor([1, 1]).to(values.device), values)
+
+    def scaled(factors):
+        return {"gather": lambda op, *args: op(*args) * torch.tensor(factors)}
+
+    assert verdict_of(write, torch.tensor([2.0, 3.0]), **scaled([0, 1])).outcome == "ok"
+    assert verdict_of(write, torch.tensor([2.0, 3.0]), **scaled([1, 0])).outcome == "wrong"
+
+
 def test_a_custom_backward_is_a_gap(x):
     class Reversal(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x * 1)

@@ -116,20 +116,23 @@ def _assess_once(backend: Backend, trial: Trial) -> Assessment:
     if trial.call.autocast and attempt.result:
         reference = _under_the_same_policy(reference, attempt.result)
     found = conclude(backend, reference, attempt)
-    if (
-        trial.call.vjp
-        and attempt.result
-        and found.judgement.kind in ("values", "rounding")
-        and found.outcome != "ok"
-    ):
-        nearby = differentiation.off_the_kink(reference, attempt.result)
-        with contextlib.suppress(Uncheckable):
-            if nearby:
-                smooth = reference_for(nearby)
-                there = conclude(backend, smooth, backend.attempt(nearby, reference.label))
-                there.judgement.notes.append(differentiation.KINK)
-                return found if there.failed else there
-    return found
+    differs = found.outcome != "ok" and found.judgement.kind in ("values", "rounding")
+    return _other_right_gradient(backend, found) or found if trial.call.vjp and differs else found
+
+
+def _other_right_gradient(backend: Backend, found: Assessment) -> Assessment | None:
+    reference, result = found.reference, found.attempt.result
+    assert result is not None
+    if differentiation.is_the_derivative(reference, result):
+        judgement = Judgement(notes=[differentiation.DERIVATIVE])
+        return replace(found, outcome="ok", detail="", judgement=judgement)
+    with contextlib.suppress(Uncheckable):
+        if nearby := differentiation.off_the_kink(reference, result):
+            smooth = reference_for(nearby)
+            there = conclude(backend, smooth, backend.attempt(nearby, reference.label))
+            there.judgement.notes.append(differentiation.KINK)
+            return None if there.failed else there
+    return None
 
 
 def _try(backend: Backend, trial: Trial) -> Assessment | None:

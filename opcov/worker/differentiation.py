@@ -1,20 +1,25 @@
 """What is particular to judging gradients: which outputs have one, and kinks."""
 
+import re
 from dataclasses import replace
 
 import torch
 
+from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
-from opcov.calls.execute import invoke
+from opcov.calls.execute import invoke, run_on_cpu
 from opcov.worker.reference import Reference
 from opcov.worker.tolerance import as_real
 from opcov.worker.trial import HALVES, Result, Trial, is_inexact
 
 KINK = "a different subgradient at a kink"
+DERIVATIVE = "the gradient is the true derivative, and PyTorch's is not"
 # Relative steps: one that a smooth gradient does not feel, and one that survives rounding.
 _TINY, _CLEAR, _CLEAR_OF_HALVES = 1e-9, 1e-3, 5e-2
 # A subgradient lies between the one-sided gradients, of which a few nudges find only some.
 _REACH = 4
+_WRITES = re.compile(r"as_strided_scatter|index_copy|_?index_put.*|max_unpool.d|put|scatter")
+_AGREEMENT = 1e-5
 
 
 def gradient_trial(trial: Trial) -> Trial:
@@ -39,6 +44,32 @@ def gradient_trial(trial: Trial) -> Trial:
     ]
     unread = (*call.unread, *(inert if len(inert) < len(outputs) else ()))
     return replace(flat, call=replace(call, wrt=wrt, vjp=True, named=False, unread=unread))
+
+
+def is_the_derivative(reference: Reference, result: Result) -> bool:
+    """Whether a write's gradients are right by finite differences, which PyTorch's may not be.
+
+    PyTorch gives a gradient to every value written to a repeated index, though only one stays.
+    No other op is judged so, since some shape their gradients on purpose, as `padding_idx` does.
+    """
+    if not any(_WRITES.fullmatch(d.family) for d in reference.dispatches):
+        return False
+    trial, call = reference.doubled, replace(reference.doubled.call, vjp=False)
+
+    def loss(at: Trial) -> float:
+        slots = at.on_cpu()
+        returned = tensors_in(run_on_cpu(call, slots))
+        outputs = gradients.differentiated(call, returned, slots[call.inputs[0]])
+        return sum(float((t * gradients.cotangent(n, t)).sum().real) for n, t in enumerate(outputs))
+
+    for seed in (0, 1):
+        moved = nudged(trial, _CLEAR, seed)
+        steps = (moved.tensors[slot] - trial.tensors[slot] for slot in call.wrt)
+        terms = torch.cat([(g * s).flatten() for g, s in zip(result.outputs, steps, strict=True)])
+        error = abs(loss(moved) - loss(trial) - float(terms.sum().real))
+        if not error <= _AGREEMENT * float(terms.norm()):
+            return False
+    return True
 
 
 def nudged(trial: Trial, size: float, seed: int = 0) -> Trial:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from opcov.worker import rules
 from opcov.worker.reference import Reference, Values
 from opcov.worker.tolerance import as_real, rounding_step
 from opcov.worker.trial import is_inexact
@@ -20,6 +21,8 @@ _RANKS = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
 # With at least 32 draws, a right op exceeds this about once in a million statistics.
 _STANDARD_ERRORS = 6
 _NEGLIGIBLE = 0.002
+# Values this close count as one. Dropout inside attention draws from a few rounded outcomes.
+_STEP, _LONG_STEP = 1e-6, 1e-4
 
 
 def distribution_problem(reference: Reference, draw: Callable[[int], Values]) -> str | None:
@@ -31,12 +34,15 @@ def distribution_problem(reference: Reference, draw: Callable[[int], Values]) ->
     observed = _collect(draw, range(count))
     pool = _collect(reference.draw, range(count, 2 * count))
     control = _collect(reference.draw, range(2 * count, 3 * count))
+    names = {dispatch.family for dispatch in reference.dispatches}
+    is_long = names & rules.SUMS or any("attention" in name for name in names)
+    least = _LONG_STEP if is_long or reference.trial.call.vjp else _STEP
     for name, wanted in reference.expected.items():
         if wanted.numel() == 0:
             continue
         if control[name].isfinite().all() and not observed[name].isfinite().all():
             return f"{name}: the draws hold NaN or infinity"
-        step = max(rounding_step(wanted.dtype), 1e-6) if is_inexact(wanted) else 0
+        step = max(rounding_step(wanted.dtype), least) if is_inexact(wanted) else 0
         theirs, ours = (_statistics(s[name], pool[name], step) for s in (observed, control))
         for what, values in ours.items():
             gap = abs(float(theirs[what].mean() - values.mean()))
@@ -69,6 +75,8 @@ def _statistics(draws: torch.Tensor, pool: torch.Tensor, step: float) -> Values:
     ordered = pool.nan_to_num().flatten(1).T.sort().values.contiguous()
     columns = draws.nan_to_num().flatten(1).T.contiguous()
     rounding = 8 * step * (columns.abs() + ordered.abs().median())
+    if step >= _LONG_STEP:
+        rounding += 8 * _STEP * ordered.abs().max()
     below = torch.searchsorted(ordered, columns - rounding)
     up_to = torch.searchsorted(ordered, columns + rounding, right=True)
     ranks = ((below + up_to) / (2 * len(pool))).T.reshape(draws.shape)

@@ -23,6 +23,7 @@ from opcov.names import without_overload
 from opcov.records import Call, Cause, Finding, Lowering, Outcome
 from opcov.worker.assess import Uncheckable
 from opcov.worker.backend import Backend
+from opcov.worker.differentiation import DERIVATIVE, KINK
 from opcov.worker.freerun import drift, with_noise
 from opcov.worker.lockstep import Plan
 from opcov.worker.trial import Trial
@@ -102,7 +103,7 @@ class _Check:
                     trial = Trial(call, {slot: values[slot] for slot in call.inputs}, (), host)
                     verdict = check_gradient(self._backend, trial)
                     yield from (Finding(cause, call.op, step.site) for cause in verdict.causes)
-                    if verdict.outcome != "ok" or any("kink" in note for note in verdict.notes):
+                    if verdict.outcome != "ok" or {KINK, DERIVATIVE} & set(verdict.notes):
                         self._cut.add(index)
             if step.unchecked is None:
                 run_on_cpu(call, values, index)
