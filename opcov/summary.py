@@ -115,7 +115,7 @@ def _blockers(failures: Sequence[_Failure]) -> list[Row]:
             call = calls.setdefault(op, {"op": op, "count": 0, "cases": [], "sites": []})
             call["count"] += failure.count
             call["cases"] += [failure.case] if failure.case else []
-            sites = (dict(vars(site)) for site in failure.sites if len(call["sites"]) < _SITES)
+            sites = (asdict(site) for site in failure.sites if len(call["sites"]) < _SITES)
             call["sites"] += [site for site in sites if site not in call["sites"]]
         described = {
             "verdict": cause.verdict,

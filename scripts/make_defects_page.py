@@ -22,8 +22,8 @@ opcov check 'opinfo:*' --samples {SAMPLES} --mode eager,train --backend NAME --o
 python scripts/make_defects_page.py NAME CHECKOUT/test/test_ops.py ... > docs/defects.md
 ```
 
-There is one row for each blocker, which is one lowering or one missing op, and only if opcov ran
-its standalone repro and saw it fail. To see a row's repro:
+A row is one lowering, one missing op, or several lowerings that raise the same error. It is here
+only if opcov ran its standalone repro and saw it fail. To see a row's repro:
 
 ```
 opcov check opinfo:ENTRY --samples {SAMPLES} --mode MODE --backend NAME && opcov guide ENTRY
@@ -70,11 +70,19 @@ def _rows(run: Row, is_run: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
         yield tuple(cell.replace("|", "\\|") for cell in cells)
 
 
+def _by_root_cause(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Lowerings that raise one error, numbers aside, most likely do so from one helper."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[re.sub(r"-?\d+", "", row[2]) if row[1] == "error" else row].append(row)
+    return [(", ".join(row[0] for row in group), *group[0][1:]) for group in groups.values()]
+
+
 def main(arguments: list[str]) -> None:
     print(_HEAD, end="")
     for folder, test_file in zip(arguments[::2], arguments[1::2], strict=True):
         run = read_run(Path(folder))
-        rows = sorted(_rows(run, runs_entry(Path(test_file))))
+        rows = _by_root_cause(sorted(_rows(run, runs_entry(Path(test_file)))))
         info, hidden = run["backends"][0], sum(row[-1] == "run" for row in rows)
         print(f"\n## {info['name']} {info['version']}\n")
         print(f"{len(rows)} defects, of which {hidden} are in entries that its own tests run.\n")

@@ -57,7 +57,7 @@ def test_from_a_first_baseline_to_a_regression_and_a_fix(tmp_path, torchax_check
     assert "opcov gate --baseline opcov.baseline --op exp_ --update" in done.stdout
     assert gate("--op", "exp_", "--update").returncode == 0
     (known,) = (line for line in baseline.read_text().splitlines() if line.startswith("known"))
-    assert "aten.logcumsumexp wrong" in known and known.endswith("# Ours.")
+    assert "aten.logcumsumexp error" in known and known.endswith("# Ours.")
 
 
 def test_against_another_build(tmp_path, torchax_checkout):

@@ -72,7 +72,7 @@ def test_opinfo_entries_and_models_in_bfloat16(tmp_path):
     run = check(tmp_path, *targets, "--samples", 2, "--dtype", "bf16", "--mode", "eager")
     statuses = {row["model"]: row["status"] for row in run["models"]}
     assert (statuses["opinfo:tanh"], statuses["opinfo:bitwise_and"]) == ("ready", "untraced")
-    assert blockers(run["models"][0]) == {("aten.logcumsumexp", "wrong", "lowering")}
+    assert blockers(run["models"][0]) == {("aten.logcumsumexp", "error", "lowering")}
     assert all("bfloat16" in row["call"] for row in run["verdicts"])
 
 

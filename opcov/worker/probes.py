@@ -15,14 +15,14 @@ from opcov.worker.assess import reference_for
 from opcov.worker.reduction import reduced
 from opcov.worker.trial import Trial
 
-_SMALL, _SHORT = 4096, 8
+_SMALL = 4096
 _AXES = 4
 
 
 def neighbours(case: Case) -> tuple[Case, ...]:
     found: dict[str, Case] = {}
     with contextlib.suppress(Exception):
-        trial = Trial.of(reduced(case, _SMALL, _SHORT) or case).without_views()
+        trial = Trial.of(reduced(case, _SMALL) or case).without_views()
         for text, neighbour in _variations(_renumbered(trial)):
             # The CPU decides what is valid.
             with contextlib.suppress(Exception):
