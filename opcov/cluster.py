@@ -119,7 +119,7 @@ class ClusterWorkers:
             if not sent:
                 return
             while not running.has_ready():
-                with contextlib.suppress(TimeoutError, self._dask.TimeoutError):
+                with contextlib.suppress(self._dask.TimeoutError), self._client.as_current():
                     self._dask.wait(list(sent), _WAIT_SECONDS, "FIRST_COMPLETED")
                     break
                 self._await_nodes()

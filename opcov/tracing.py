@@ -111,7 +111,8 @@ def _libraries(target: Target) -> list[str]:
     # A file that sets up its own path or environment may mean another copy of a library.
     if re.search(r"sys\.path|environ", source):
         return []
-    return re.findall(r"^(?:from|import) (\w+)", source, re.MULTILINE)
+    names = re.findall(r"^(?:from|import) (\w+)", source, re.MULTILINE)
+    return [name for name in names if not any(Path(target.location).parent.glob(f"{name}*"))]
 
 
 def _assemble(done: Done) -> Traced:

@@ -95,4 +95,4 @@ def test_coverage_puts_the_table_beside_the_evidence(tmp_path):
     assert ops["aten.exp_"] == ("absent", "fails")
     assert ops["aten.cos"] == ("lowered", "never run")
     unreached = {row["op"] for row in found["unreached"]}
-    assert "aten.cos" in unreached and "aten.tanh" not in unreached
+    assert "aten.cos" in unreached and "aten.logcumsumexp" not in unreached

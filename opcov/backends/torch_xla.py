@@ -2,9 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch_xla
@@ -51,6 +52,16 @@ class TorchXla(Adapter):
         # buffers that other live tensors still need.
         torch_xla._XLAC._xla_sync_multi(list(tensors), [], wait=True, sync_xla_data=False)
         return [tensor.cpu().detach() for tensor in tensors]
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def fed(flag: torch.Tensor, *tensors: torch.Tensor) -> Any:
+            # The bridge fails on an output that is an input under another name, as that of a lone
+            # `detach` is. Inside a model, a call's arguments are computed values.
+            computed = (torch.where(flag, t, t) if t.is_xla else t for t in tensors)
+            return function(*computed)
+
+        program = super().compiled(fed)
+        return lambda *tensors: program(self.upload(torch.tensor(True)), *tensors)
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[Evidence]:
