@@ -21,7 +21,7 @@ _REASON_ROWS = 4
 _DETAIL_ROWS = 4
 _PIPE_WIDTH = 120
 _STYLES = {"ready": "green", "blocked": "red", "incomplete": "yellow", "untraced": "dim"}
-_WORST_FIRST = ("untraced", "blocked", "incomplete", "ready")
+_WORST_FIRST = ("blocked", "incomplete", "untraced", "ready")
 
 
 def print_backends(document: Row) -> None:

@@ -22,6 +22,8 @@ opcov check 'opinfo:*' --samples {SAMPLES} --mode eager,train --backend NAME --o
 python scripts/make_defects_page.py NAME CHECKOUT/test/test_ops.py ... > docs/defects.md
 ```
 
+The `train` rows come from two of each entry's {SAMPLES} samples, so that command may find more.
+
 A row is one lowering, one missing op, or several lowerings that raise the same error. It is here
 only if opcov ran its standalone repro and saw it fail. To see a row's repro:
 

@@ -55,7 +55,7 @@ def test_listings():
 def test_bad_input_gets_one_line_and_status_2(tmp_path, arguments, message):
     (tmp_path / "returns_module.py").write_text("import torch\ndef build(): return torch.nn.ReLU()")
     (tmp_path / "truncated.json").write_bytes(starter_files()["starter:bert"].read_bytes()[:999])
-    (tmp_path / "newer.json").write_text('{"format": 2, "models": 7}')
+    (tmp_path / "newer.json").write_text('{"format": 3, "models": 7}')
     done = opcov(*arguments, cwd=tmp_path, env={"OPCOV_ENV_DIR": str(tmp_path)})
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr

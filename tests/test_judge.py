@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import verdict_of
+from helpers import cases_of, cpu_backend, verdict_of
 
 from opcov.calls.labels import _aten_names
 from opcov.calls.oplog import UNINITIALISED
 from opcov.worker import canonical, rules
+from opcov.worker.verdicts import check_case
 
 torch.manual_seed(0)
 X = torch.randn(16, 32)
@@ -221,11 +222,16 @@ def test_a_check_that_could_not_fail_is_unchecked(function):
     assert verdict_of(function, X).outcome == "unchecked"
 
 
-def test_autocast_is_unchecked_only_where_it_changes_the_call():
+def test_a_call_under_autocast_is_judged_in_the_dtype_that_the_backend_chose():
     def under_autocast(function):
         return torch.autocast("cpu")(lambda x: function(x))
 
-    assert verdict_of(under_autocast(lambda x: x @ x.t()), X).outcome == "unchecked"
+    product = under_autocast(lambda x: x @ x.t())
+    assert verdict_of(product, X).outcome == "ok"
+    assert verdict_of(product, X, mm=lambda op, *args: 1.2 * op(*args)).outcome == "wrong"
+    keeps_float32 = cpu_backend()
+    keeps_float32.adapter.autocasting = lambda dtype: torch.autocast("cpu", enabled=False)
+    assert check_case(keeps_float32, cases_of(product, X)[-1]).outcome == "ok"
     assert verdict_of(under_autocast(torch.sin), X).outcome == "ok"
 
 

@@ -33,6 +33,15 @@ def rebuilt(tensor):
     return spec, recipes.build(spec)
 
 
+def test_strides_that_a_model_computes_fit_a_backend_with_dense_views():
+    def windows(x):
+        view = x.t()
+        return view.as_strided((2, 2), view.stride())
+
+    last = cases_of(windows, torch.randn(3, 4))[-1]
+    assert (last.call.args[2], last.views, last.tensors[0].strides) == ({"tuple": [3, 1]}, (), None)
+
+
 def test_equal_calls_merge_and_keep_their_sites():
     module = nn.Sequential(nn.Tanh(), nn.Tanh(), nn.Tanh())
     uses = dedupe(record_eager(module, (X.tanh(),), {})).uses

@@ -53,7 +53,7 @@ def test_a_trace_saved_by_an_editor_reads_the_same(stored):
         (lambda text: b"", "damaged"),
         (lambda text: b"[" * 100_000, "damaged"),
         (lambda text: text.replace(b'"shape":[20', b'"shape":["20"'), "damaged"),
-        (lambda text: text.replace(b'"format":1', b'"format":2'), "Upgrade opcov"),
+        (lambda text: text.replace(b'"format":2', b'"format":3'), "Upgrade opcov"),
         (lambda text: text.replace(b'"shape":[20', b'"shape":[9999999999'), "limit"),
     ],
 )

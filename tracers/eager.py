@@ -75,6 +75,7 @@ class _Recorder(TorchFunctionMode):
         self._paths = {id(child): path for path, child in module.named_modules()}
         self._stack = [""]
         self._host: Any = WeakIdKeyDictionary()
+        self._strides_read: Any = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
     def tracking_modules(self) -> Iterator[None]:
@@ -110,6 +111,8 @@ class _Recorder(TorchFunctionMode):
         if name == "torch.Tensor.device.__get__" and on_device[0]:
             # The model passes this on as `device=`, which tells its factories from the host's.
             return BATCHED if batching.unwrap(args[0])[1] else BACKEND
+        if base_name(name) in ("stride", "as_strided") and args and on_device[0]:
+            args = (self._as_on_backend(args[0], name), *args[1:])
         if self._is_metadata(name, args, kwargs):
             return func(*args, **kwargs)
         args, kwargs = _with_backend_devices(func, args, kwargs)
@@ -123,6 +126,18 @@ class _Recorder(TorchFunctionMode):
         if type(result).__module__ == "torch.return_types":
             return _NamedResult(result, self.builder.graph.steps[-1])
         return result
+
+    def _as_on_backend(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        """A model that asks for a view's strides gets dense ones, as it would from torchax.
+
+        Otherwise its `as_strided` would be recorded with numbers that only fit the CPU's layout.
+        """
+        if base_name(name) == "stride" and not tensor.is_contiguous():
+            self._strides_read[tensor] = None
+            return torch.empty(tensor.shape, device="meta")
+        if tensor in self._strides_read:
+            return self.handle(torch.Tensor.contiguous, (tensor,), {})
+        return tensor
 
     def _handle_hidden(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if tensors_in((args, kwargs)):

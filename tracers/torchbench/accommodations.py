@@ -146,6 +146,10 @@ class _Unfilled(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
+        if func is torch.empty:
+            # Some models leave small weights as they find them, to be loaded later.
+            made = func(*args, **kwargs)
+            return made if made.numel() >= _LARGE else made.zero_()
         if not _is_large(target) or target.device.type != "cpu":
             return func(*args, **kwargs)
         if name in _FILLS and isinstance(target, torch.nn.Parameter) and not bulk.is_mapped(target):
