@@ -17,6 +17,7 @@ AUTOCAST = "with torch.autocast(x.device.type, torch.bfloat16):\n    return (x @
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("modes")
     models = [*(CASES / entry["file"] for entry in ENTRIES), write_model(folder, "mixed", AUTOCAST)]
+    models.append(write_model(folder, "cropped", "return x[: (x > 99).sum() + 2] * 2"))
     return check(folder, *models, "--mode", "jit,train", guides=True)
 
 
@@ -50,6 +51,11 @@ def test_every_blocker_has_a_repro(run):
 
 def test_autocast_is_checked(run):
     assert run["by_key"]["mixed", "torchax", "jit"]["status"] == "ready"
+
+
+def test_a_slice_with_a_tensor_for_its_bound_is_right_until_it_is_compiled(run):
+    assert run["by_key"]["cropped", "torchax", "train"]["status"] == "ready"
+    assert run["by_key"]["cropped", "torchax", "jit"]["status"] == "blocked"
 
 
 def test_torch_xla_compiles_and_differentiates(tmp_path):

@@ -34,8 +34,8 @@ def jit(env: Any, owns: Owns, function: Callable[..., Any]) -> Callable[..., Any
     def traced(key: Any, arrays: dict[int, Any]) -> dict[int, Any]:
         with env, env.override_property(prng=key) if takes_key else contextlib.nullcontext():
             returned = function(*_merged(env, static["arguments"], arrays))
-        static["result"], static["tree"] = tree_flatten(returned)
-        return _arrays(static["result"], owns)
+            static["result"], static["tree"] = tree_flatten(returned)
+            return _arrays(static["result"], owns)
 
     compiled = jax.jit(traced)
 
@@ -63,7 +63,7 @@ def vjp(
     def traced(*primals: Any) -> dict[int, Any]:
         with env:
             outputs = function(*_merged(env, copies, arrays | dict(zip(wrt, primals, strict=True))))
-        return _arrays(outputs, owns)
+            return _arrays(outputs, owns)
 
     outputs, pull_back = jax.vjp(traced, *(arrays[at] for at in wrt))
     # For complex numbers, JAX's cotangents and gradients are the conjugates of PyTorch's.

@@ -165,8 +165,10 @@ class Torchax(Adapter):
         return hasattr(tensor, "_env")
 
     def download(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
-        # Slices are lazy views, which `jax()` evaluates.
-        return [_to_torch(tensor.jax()) for tensor in tensors]
+        # Slices are lazy views, which `jax()` evaluates. Their bounds may be tensors too.
+        with self.env:
+            arrays = [tensor.jax() for tensor in tensors]
+        return list(map(_to_torch, arrays))
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[Evidence]:
