@@ -48,7 +48,7 @@ class Observation:
         values = None
         with contextlib.suppress(Exception):
             values = reference.values(result) if result else None
-        return cls(reference, check_case(backend(), case), values)
+        return cls(reference, check_case(backend(), case, full_size=True), values)
 
     def alarms(self) -> set[str]:
         by_torchax = functools.partial(torch.allclose, atol=1e-3, rtol=1e-5, equal_nan=True)

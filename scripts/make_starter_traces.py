@@ -25,9 +25,7 @@ def main(names: list[str]) -> None:
     names = names or list(descriptions)
     targets = [Target(f"{STARTER}:{name}", "file", str(MODELS), name) for name in names]
     with scratch_folder() as scratch:
-        traced = trace_models(
-            targets, Options(("eager", "export", "train"), whole_model=False), scratch
-        )
+        traced = trace_models(targets, Options(whole_model=False), scratch)
     for name, each in zip(names, traced, strict=True):
         if error := each.trace.modes["eager"].error:
             sys.exit(f"{name}: {error}")

@@ -76,7 +76,7 @@ class Torchax(Adapter):
             for key, operator in getattr(self.env, name, {}).items():
                 lowering = self._describe(operations.name_of(key), operator.func)
                 self._by_op[lowering.op] = lowering
-                operator.func = self._logged(key, operator, lowering)
+                operator.func = self._logged(key, operator.func, lowering, operator.is_jax_function)
 
     def _note_lookup(self, key: Any) -> None:
         # JAX may remember what a lowering did, so that a later case depends on this unseen.
@@ -306,9 +306,9 @@ class Torchax(Adapter):
         name = op if shared else function.__qualname__
         return Lowering(f"{file}:{name}", op, f"{file}:{code.co_firstlineno}", kind)
 
-    def _logged(self, key: Any, operator: Any, lowering: Lowering) -> Callable[..., Any]:
-        function = operator.func
-
+    def _logged(
+        self, key: Any, function: Any, lowering: Lowering, is_jax: bool = False
+    ) -> Callable[..., Any]:
         def logged(*args: Any, **kwargs: Any) -> Any:
             self._note_lookup(key)
             evidence, is_outermost = self._evidence, not self._stack
@@ -318,7 +318,7 @@ class Torchax(Adapter):
                 evidence.outermost.append(lowering)
             inner = self._announce(key, lowering, args, kwargs)
             self._stack.append(inner)
-            self._in_jax += operator.is_jax_function
+            self._in_jax += is_jax
             try:
                 return function(*args, **kwargs)
             except self.package.tensor.OperatorNotFound:
@@ -332,7 +332,7 @@ class Torchax(Adapter):
                 evidence.raised_in = evidence.raised_in or lowering
                 raise
             finally:
-                self._in_jax -= operator.is_jax_function
+                self._in_jax -= is_jax
                 self._stack.pop()
 
         logged.__wrapped__ = function  # type: ignore[attr-defined]
