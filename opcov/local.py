@@ -1,13 +1,14 @@
 """A backend's workers on this machine."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 from opcov.environments import BackendSpec
-from opcov.errors import OpcovError
+from opcov.errors import OpcovError, printable
 from opcov.messages import Survey, SurveyJob
 from opcov.options import Options
-from opcov.pool import Limits, Pool, Server
+from opcov.pool import Limits, Lost, Pool, Server
 from opcov.records import BackendInfo
 
 
@@ -45,4 +46,9 @@ class LocalWorkers(Pool):
         )
         (done,) = self.run([[SurveyJob()]])
         self.limits = limits
-        return done.result if isinstance(done.result, Survey) else None
+        if isinstance(done.result, Lost):
+            print(
+                printable(f"opcov: going on without the cache: {done.result.text}"), file=sys.stderr
+            )
+            return None
+        return done.result

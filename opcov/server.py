@@ -70,7 +70,9 @@ def _spawn(handler: Handler, control: Connection, log: str) -> int:
     try:
         control.close()
         _redirect_output(log)
-        _work(handler, Connection(descriptor))
+        # Held until the exit, or the main process would kill this one before it has said why.
+        connection = Connection(descriptor)
+        _work(handler, connection)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -70,6 +70,16 @@ def test_torch_xla_compiles_and_differentiates(tmp_path):
     assert [(row["status"], row["whole_model"]) for row in run["models"]] == [
         ("ready", "passed")
     ] * 2
+    again = check(
+        tmp_path,
+        CASES / "straight_through_rounder.py",
+        "--backend",
+        "torch_xla",
+        "--mode",
+        "jit",
+        "--no-whole-model",
+    )
+    assert again["cases"]["run"] == 0
 
 
 def test_opinfo_entries_and_models_in_bfloat16(tmp_path):

@@ -109,7 +109,7 @@ class TorchXla(Adapter):
         return Code(digest, digest)
 
     def hardware(self) -> str:
-        return f"{self.platform} {torch_xla._XLAC._xla_device_kind('')}"
+        return f"{self.platform} {torch_xla._XLAC._xla_device_kind(str(self.device))}"
 
     def lowerings(self) -> list[Lowering]:
         registered = torch._C._dispatch_get_registrations_for_dispatch_key("XLA")
