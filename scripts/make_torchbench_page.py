@@ -10,10 +10,10 @@ from opcov.runfile import Row, by_view, read_run
 
 _STATUSES = ("ready", "blocked", "incomplete", "untraced")
 _FIXES = 8
-_HEAD = """# TorchBench on each backend
+_HEAD = """# TorchBench's state
 
 ```
-opcov check 'torchbench:*' --backend torchax --backend torch_xla2 --backend torch_xla --no-guides
+opcov check 'torchbench:*' --no-guides
 python scripts/make_torchbench_page.py opcov-out > docs/torchbench-state.md
 ```
 """
