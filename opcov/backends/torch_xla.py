@@ -57,7 +57,7 @@ class TorchXla(Adapter):
         def fed(flag: torch.Tensor, *tensors: torch.Tensor) -> Any:
             # The bridge fails on an output that is an input under another name, as that of a lone
             # `detach` is. Inside a model, a call's arguments are computed values.
-            computed = (torch.where(flag, t, t) if t.is_xla else t for t in tensors)
+            computed = (torch.where(flag, t, t) if t.device.type == "xla" else t for t in tensors)
             return function(*computed)
 
         program = super().compiled(fed)
