@@ -17,7 +17,7 @@ AUTOCAST = "with torch.autocast(x.device.type, torch.bfloat16):\n    return (x @
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("modes")
     models = [*(CASES / entry["file"] for entry in ENTRIES), write_model(folder, "mixed", AUTOCAST)]
-    models.append(write_model(folder, "cropped", "return x[: (x > 99).sum() + 2] * 2"))
+    models.append(write_model(folder, "cropped", "return x[: (x > 99).sum() + 2]"))
     return check(folder, *models, "--mode", "jit,train", guides=True)
 
 
