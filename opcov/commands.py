@@ -20,7 +20,7 @@ from opcov.run import Run
 from opcov.summary import trace_row
 from opcov.tracefile import read_trace, write_trace
 from opcov.tracers import targets
-from opcov.tracing import trace_models
+from opcov.tracing import refuse_bad_input, trace_models
 from opcov.weights import read_weights
 from opcov.xla_source import XlaSource
 
@@ -80,8 +80,7 @@ def coverage(
     prepare_folder(out)
     with bench(specs, options) as started:
         traced = started.trace(models)
-        if problem := next((each.bad_input for each in traced if each.bad_input), None):
-            raise OpcovError(problem)
+        refuse_bad_input(traced)
         traces = [each.trace for each in started.select(traced)]
         found = [measure_coverage(checker, traces) for checker in started.checkers]
         infos = [asdict(checker.describe()) for checker in started.checkers]
@@ -122,8 +121,7 @@ def trace(texts: list[str], options: Options, out: Path) -> None:
     if totals := list(ledger.totals(rows)):
         write_atomically(out / "ledger.csv", to_csv(ledger.table(rows)))
         print("\n".join(totals))
-    if problem := next((each.bad_input for each in traced if each.bad_input), None):
-        raise OpcovError(problem)
+    refuse_bad_input(traced)
     if not usable:
         raise OpcovError("No model could be traced. The causes are above.")
     print(

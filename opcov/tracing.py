@@ -40,6 +40,11 @@ class Traced:
         return self.graphs.get(recorded_mode(mode), _STORED)
 
 
+def refuse_bad_input(traced: Sequence[Traced]) -> None:
+    if problem := next((each.bad_input for each in traced if each.bad_input), None):
+        raise OpcovError(problem)
+
+
 def recorded_mode(mode: str) -> str:
     """The recording that a mode takes its calls from."""
     return "eager" if mode == "jit" else mode

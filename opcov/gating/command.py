@@ -19,6 +19,7 @@ from opcov.pipeline import bench
 from opcov.records import Trace
 from opcov.reports import gate as reports
 from opcov.tracers import targets
+from opcov.tracing import refuse_bad_input
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,7 @@ def run_gate(request: Request) -> bool:
         names = sorted({*map(targets.name_of, chosen), *baseline.models})
         own = set(selection.shard_of(names, str, options.shard))
         traced = started.trace([model for model in chosen if targets.name_of(model) in own])
-        if problem := next((each.bad_input for each in traced if each.bad_input), None):
-            raise OpcovError(problem)
+        refuse_bad_input(traced)
         traces = {each.trace.model: each.trace for each in traced}
         if request.against:
             baseline, pinned = (
@@ -86,11 +86,10 @@ def run_gate(request: Request) -> bool:
         if not request.update and options.guides:
             explain(result, sides)
 
-    if not (result.changes or options.shard):
+    if request.update or not (result.changes or options.shard):
         _refuse_nothing(sides, traces, options)
     if request.update:
         assert path is not None
-        _refuse_nothing(sides, traces, options)
         is_limited = bool(request.options.ops) and not is_new
         record(path, baseline, sides, models, traces, options, is_limited)
         print(reports.update_text(result, path))
