@@ -1,12 +1,14 @@
 """The gate, on a copy of torchax that the tests edit."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
+import tomllib
 from helpers import ROOT, opcov, write_model
 
 WRONG_TANH = "\n@op(torch.ops.aten.tanh)\ndef _edited_tanh(x):\n  return 1.01 * jnp.tanh(x)\n"
@@ -88,3 +90,9 @@ def test_a_fault_that_shows_once_is_flaky_and_passes(tmp_path, fault):
     done = opcov("gate", *common, env=env)
     assert done.returncode == 0
     assert "aten.sinh is flaky" in done.stdout
+
+
+def test_the_action_installs_what_opcov_needs_but_torch():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = {re.match(r"\w+", requirement)[0] for requirement in needed} - {"torch", "numpy"}
+    assert " ".join(sorted(names)) in (ROOT / "action.yml").read_text()

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opcov import environments, selection
+from opcov import backends, selection
+from opcov.environments import BackendSpec, resolve_backend
 from opcov.errors import OpcovError, printable
 from opcov.files import prepare_folder, write_atomically
 from opcov.gating import pins, remembered
@@ -15,7 +16,7 @@ from opcov.gating.judging import compare_all, explain
 from opcov.gating.recording import record
 from opcov.gating.result import Result
 from opcov.options import Options
-from opcov.pipeline import bench
+from opcov.pipeline import Bench, bench
 from opcov.records import Trace
 from opcov.reports import gate as reports
 from opcov.tracers import targets
@@ -46,39 +47,12 @@ def run_gate(request: Request) -> bool:
     baseline = Baseline() if path is None or is_new else read_baseline(path)
     may_differ = is_new or bool(request.against) or (request.update and not request.options.ops)
     options = remembered.completed(request.options, request.modes, baseline, may_differ)
-    texts = remembered.backends_to_run(request.backends, baseline, may_differ)
-    if request.against:
-        texts = [*(request.backends or [request.against.partition("@")[0]]), request.against]
-    specs = [
-        replace(spec, label=spec.name)
-        for text in texts or [""]
-        for spec in environments.resolve_backends([text] if text else [], bool(options.scheduler))
-    ]
+    specs = _backends(request, baseline, may_differ)
     for file in filter(None, (request.markdown, request.junit, path if request.update else None)):
         prepare_folder(file.parent, "Choose another file.")
 
     with bench(specs, options) as started:
-        pinned = _pinned(request, baseline)
-        named = (
-            targets.resolve(request.targets, options.torchbench)
-            if request.targets or is_new
-            else None
-        )
-        chosen = list(pinned.values()) if named is None else named
-        names = sorted({*map(targets.name_of, chosen), *baseline.models})
-        own = set(selection.shard_of(names, str, options.shard))
-        traced = started.trace([model for model in chosen if targets.name_of(model) in own])
-        refuse_bad_input(traced)
-        traces = {each.trace.model: each.trace for each in traced}
-        if request.against:
-            baseline, pinned = (
-                Baseline(models={m: pins.pin_of(t, False) for m, t in traces.items()}),
-                traces,
-            )
-        kept = replace(baseline, models={m: pin for m, pin in baseline.models.items() if m in own})
-        models = Models(
-            list(traces.values()), {m: t for m, t in pinned.items() if m in own}, kept, options
-        )
+        traces, models, kept = _models(started, request, baseline, is_new)
         sides = [Side(checker, models) for checker in started.checkers]
         other = sides.pop() if request.against else None
         result = compare_all(sides, other, models, kept, options, is_recording=is_new and not other)
@@ -97,6 +71,37 @@ def run_gate(request: Request) -> bool:
     result.refresh = None if request.against else _refresh_command(request)
     _report(result, request)
     return not result.failed
+
+
+def _backends(request: Request, baseline: Baseline, may_differ: bool) -> list[BackendSpec]:
+    """With `--against`, the other build comes last."""
+    texts = remembered.backends_to_run(request.backends, baseline, may_differ) or [backends.DEFAULT]
+    if request.against:
+        texts = [*(request.backends or [request.against.partition("@")[0]]), request.against]
+    specs = (resolve_backend(text, bool(request.options.scheduler)) for text in texts)
+    return [replace(spec, label=spec.name) for spec in specs]
+
+
+def _models(
+    started: Bench, request: Request, baseline: Baseline, is_new: bool
+) -> tuple[dict[str, Trace], Models, Baseline]:
+    """This shard's traces, whole and as they are checked, and its part of the baseline."""
+    options, pinned = started.options, _pinned(request, baseline)
+    is_named = request.targets or is_new
+    chosen = (
+        targets.resolve(request.targets, options.torchbench) if is_named else [*pinned.values()]
+    )
+    names = sorted({*map(targets.name_of, chosen), *baseline.models})
+    own = set(selection.shard_of(names, str, options.shard))
+    traced = started.trace([model for model in chosen if targets.name_of(model) in own])
+    refuse_bad_input(traced)
+    traces = {each.trace.model: each.trace for each in traced}
+    if request.against:
+        pinned = traces
+        baseline = Baseline(models={m: pins.pin_of(t, False) for m, t in traces.items()})
+    kept = replace(baseline, models={m: pin for m, pin in baseline.models.items() if m in own})
+    pinned = {model: trace for model, trace in pinned.items() if model in own}
+    return traces, Models(list(traces.values()), pinned, kept, options), kept
 
 
 def _refuse_contradictions(request: Request) -> None:

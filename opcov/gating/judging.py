@@ -38,7 +38,8 @@ def compare_all(
         result.notices += _version_notices(
             side, baseline, "the other build" if other else "the baseline"
         )
-        first = Comparison(side, name, models, baseline, options).changes()
+        comparison = Comparison(side, name, models, baseline, options)
+        last = first = comparison.changes()
         if is_recording:
             first = [
                 change for change in first if change.after and change.after.outcome == "timeout"
@@ -48,8 +49,11 @@ def compare_all(
         if other:
             unlike |= other.run_again(suspects)
             baseline = replace(baseline, entries=other.entries(name))
-        comparison = Comparison(side, name, models, baseline, options)
-        last = [] if is_recording else comparison.changes()
+        if is_recording:
+            last = []
+        elif suspects:
+            comparison = Comparison(side, name, models, baseline, options)
+            last = comparison.changes()
         result.changes += [*last, *gate.flaky(first, last, unlike)]
         result.blocked |= comparison.blocked
         outcomes = [verdict.outcome for verdict in side.verdicts.values()]
