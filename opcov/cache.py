@@ -149,14 +149,14 @@ class Cache:
 
     def _key(self, name: str) -> str:
         assert self._survey is not None
-        return _digest(f"{self._survey.key} {name}")
+        return digest(f"{self._survey.key} {name}")
 
     def _digest_entries(self, asked: tuple[str, ...]) -> str:
         assert self._survey is not None
-        return _digest(repr([(key, self._survey.code.entries.get(key)) for key in asked]))
+        return digest(repr([(key, self._survey.code.entries.get(key)) for key in asked]))
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

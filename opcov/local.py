@@ -1,14 +1,17 @@
 """A backend's workers on this machine."""
 
 import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from opcov.environments import BackendSpec
 from opcov.errors import OpcovError, printable
+from opcov.memo import Memo
 from opcov.messages import Survey, SurveyJob
 from opcov.options import Options
-from opcov.pool import Limits, Lost, Pool, Server
+from opcov.pool import Done, Limits, Lost, Pool, Server
 from opcov.records import BackendInfo
 
 
@@ -21,17 +24,42 @@ class LocalWorkers(Pool):
             Server(scratch), Limits(count, options.timeout, options.memory_bytes(count))
         )
         self._is_count_given = options.workers is not None
+        self._memo = Memo(spec, options)
+        # What an earlier run found, until a worker has to start and can be asked.
+        self._known = self._memo.recall()
+        self._name = spec.name
         handler = ("opcov.worker.jobs:Checker", spec.adapter, spec.name, options.settings)
         try:
-            self._server.execute(spec.python, spec.environment(), *handler)
+            # Workers are killed, so they cannot remove their own temporary files.
+            variables = spec.environment() | dict.fromkeys(
+                ("TMPDIR", "OPCOV_SCRATCH"), str(scratch)
+            )
+            self._server.execute(spec.python, variables, *handler)
         except OSError as error:
             self.close()
             raise OpcovError(f"Cannot run {spec.python}: {error.strerror}.") from None
 
     def close(self) -> None:
+        self._memo.close()
         self._server.close()
 
+    def run(
+        self,
+        batches: Iterable[Sequence[Any]],
+        single_use: bool = False,
+        tag: Callable[[Any], Hashable] | None = None,
+    ) -> Iterator[Done]:
+        batches = list(filter(None, batches))
+        if batches and (known := self._known):
+            self._known = None
+            if known != (self.describe(), self._survey()):
+                self._memo.forget()
+                raise OpcovError(f"{self._name} changed while it started. Run the command again.")
+        return super().run(batches, single_use, tag)
+
     def describe(self) -> BackendInfo:
+        if self._known:
+            return self._known[0]
         info: BackendInfo = self.greeting()
         if info.platform != "cpu" and not self._is_count_given:
             # An accelerator may admit only one process.
@@ -39,6 +67,13 @@ class LocalWorkers(Pool):
         return info
 
     def survey(self) -> Survey | None:
+        if self._known:
+            return self._known[1]
+        if found := self._survey():
+            self._memo.keep(self.describe(), found)
+        return found
+
+    def _survey(self) -> Survey | None:
         # The limit for one call says nothing about how long reading the backend may take.
         limits, self.limits = (
             self.limits,

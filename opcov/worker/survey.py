@@ -47,6 +47,19 @@ def survey(adapter: Adapter, code: Code | None) -> Survey | None:
     settings = (adapter.name, adapter.settings, adapter.effective_settings())
     build = (sys.version_info[:2], torch.version.git_version, libraries)
     shared = digest(digest_files(judge), imported, build, settings)
-    return Survey(
-        digest(shared, code.core, installed, variables, machine), digest(shared, code.whole), code
+    key = digest(shared, code.core, installed, variables, machine)
+    unimported = [file for package in (adapter.package, *packages) for file in files_of(package)]
+    return Survey(key, digest(shared, code.whole), code, _paths([*judge, *unimported]))
+
+
+def _paths(files: list[Path]) -> tuple[bytes, ...]:
+    """Whatever this process has read its code from, and the folders where more could appear."""
+    modules = (
+        getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
     )
+    found = {*map(str, files), *(file for file in modules if isinstance(file, str))}
+    hooks = (str(file) for folder in sys.path for file in Path(folder).glob("*.pth"))
+    paths = {*found, *map(os.path.dirname, found), *sys.path, *hooks, sys.executable}
+    # torch writes a module of its own there each time that it is imported.
+    scratch = os.environ.get("OPCOV_SCRATCH", "\0")
+    return tuple(sorted(os.fsencode(path) for path in paths if not path.startswith(scratch)))
