@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from opcov.environments import RECIPES, BackendSpec
 from opcov.errors import OpcovError
 from opcov.explaining import Guidance, gather
 from opcov.local import LocalWorkers
-from opcov.messages import CaseJob, ProbeJob, Table, TableJob
+from opcov.messages import BUDGET, WHOLE_MODEL_BUDGET, CaseJob, ProbeJob, Table, TableJob
 from opcov.options import Options
 from opcov.pool import Done, Lost, StartError
 from opcov.records import BackendInfo, Case, Cause, Trace, Verdict, WholeModel
@@ -80,11 +80,11 @@ class BackendChecker:
         self, cases: Iterable[Case], owners: Mapping[str, str] | None = None
     ) -> dict[str, Verdict]:
         owners = owners or {}
-        named = {self._name(case): case for case in cases}
-        verdicts = {named[name].id: found for name, found in self._cache.verdicts(named).items()}
+        by_id = {case.id: case for case in cases}
+        verdicts = self._recalled(by_id, owners)
         self.cached.update(verdicts)
         batches = in_batches(
-            (c for c in named.values() if c.id not in verdicts), owners, self._options.full_size
+            (c for c in by_id.values() if c.id not in verdicts), owners, self._options.full_size
         )
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted = []
@@ -99,7 +99,7 @@ class BackendChecker:
                 elif verdict.outcome in is_suspect:
                     doubted.append(done.job)
                 else:
-                    self._cache.keep_verdict(self._name(done.job.case), verdict)
+                    self._keep(done.job, verdict)
                 advance()
             # An earlier case may have damaged or filled the worker, so ask a fresh one.
             for done in self._pool.run([[job] for job in doubted], single_use=True):
@@ -109,8 +109,21 @@ class BackendChecker:
                         verdict, notes=(*verdict.notes, "it failed after other cases")
                     )
                 verdicts[done.job.case.id] = verdict
-                self._cache.keep_verdict(self._name(done.job.case), verdict)
+                self._keep(done.job, verdict)
         return verdicts
+
+    def _recalled(self, cases: Collection[str], owned: Collection[str]) -> dict[str, Verdict]:
+        def stored(ids: Iterable[str], budget: int) -> dict[str, Verdict]:
+            named = {self._name(case, budget): case for case in ids}
+            return {named[name]: found for name, found in self._cache.verdicts(named).items()}
+
+        usual = stored(cases, BUDGET).items()
+        found = {c: v for c, v in usual if c not in owned or not _is_between_budgets(v)}
+        return found | stored((c for c in cases if c in owned), WHOLE_MODEL_BUDGET)
+
+    def _keep(self, job: CaseJob, verdict: Verdict) -> None:
+        budget = job.budget if _is_between_budgets(verdict) else BUDGET
+        self._cache.keep_verdict(self._name(job.case.id, budget), verdict)
 
     def afresh(self, cases: Iterable[Case], verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
         """Run cases again, each in a fresh worker. One that ends otherwise leaves the cache."""
@@ -122,7 +135,7 @@ class BackendChecker:
                 case = done.job.case
                 again[case.id] = _verdict(done)
                 if again[case.id].state != verdicts[case.id].state:
-                    self._cache.forget(self._name(case))
+                    self._cache.forget(self._name(case.id, BUDGET))
                 advance()
         return again
 
@@ -172,8 +185,8 @@ class BackendChecker:
         with self._starting():
             return Cache(self._store, self._pool.survey() if self._options.cache else None)
 
-    def _name(self, case: Case) -> str:
-        return f"{case.id} {self._options.full_size}"
+    def _name(self, case: str, budget: int) -> str:
+        return f"{case} {'full' if self._options.full_size else budget}"
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
@@ -200,9 +213,14 @@ def in_batches(
     groups = defaultdict(list)
     for case in cases:
         shapes = tuple(sorted(spec.shape for spec in case.tensors))
-        groups[shapes, owners.get(case.id)].append(CaseJob(case, full_size=full_size))
+        budget = WHOLE_MODEL_BUDGET if case.id in owners else BUDGET
+        groups[shapes, owners.get(case.id)].append(CaseJob(case, False, full_size, budget))
     # The largest go first, so that no worker is left alone with one at the end.
     return [groups[key] for key in sorted(groups, key=lambda key: -sum(map(math.prod, key[0])))]
+
+
+def _is_between_budgets(verdict: Verdict) -> bool:
+    return BUDGET < verdict.size <= WHOLE_MODEL_BUDGET
 
 
 def _one_of_each_kind(cases: Iterable[Case]) -> Iterable[Case]:

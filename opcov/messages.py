@@ -5,6 +5,11 @@ from pathlib import Path
 
 from opcov.records import Case, Cause, Lowering, Site, Verdict
 
+# Elements of a call's inputs and outputs together, above which it runs at a reduced size.
+BUDGET = 1 << 20
+# The same before a whole-model check, which would compile the call at its own size anyway.
+WHOLE_MODEL_BUDGET = 1 << 23
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -25,6 +30,7 @@ class CaseJob:
     case: Case
     after_crash: bool = False
     full_size: bool = False
+    budget: int = BUDGET
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class Survey:
     # Equal on machines that have the same opcov, libraries, settings and backend.
     build: str
     code: Code
+    # The files and folders that all of this was read from.
+    paths: tuple[bytes, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,10 @@ _START_SECONDS = 600
 _RECYCLE_BYTES = 1792 << 20
 _RECYCLE_JOBS = 4000
 # Every call makes and drops large arrays. With these, glibc reuses their memory and takes new
-# memory in huge pages, in place of a page fault for each 4 KiB.
+# memory in huge pages, in place of a page fault for each 4 KiB. Compilers drop many small blocks.
 _ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
-    ":glibc.malloc.trim_threshold=268435456"
+    ":glibc.malloc.trim_threshold=268435456:glibc.malloc.tcache_count=4096"
 }
 
 
@@ -202,6 +202,7 @@ class Worker:
     notes: list[Any] = field(default_factory=list)
     began_at: float = 0
     heard_at: float = 0
+    weighed_at: float = 0
     log_start: int = 0
     tags: set[Hashable] = field(default_factory=set)
 
@@ -309,6 +310,9 @@ class Pool:
                 return True, Lost("memory", "was killed, most likely for want of memory")
             ending = _describe_exit(status)
             return True, Lost("crash", ending + _last_words(worker.log, worker.log_start))
+        if time.monotonic() - worker.weighed_at < _POLL_SECONDS / 2:
+            return False, None
+        worker.weighed_at = time.monotonic()
         if worker.memory() > self.limits.memory_bytes:
             limit = self.limits.memory_bytes / 2**30
             lost = Lost("memory", f"went over the memory limit of {limit:.1f} GiB")

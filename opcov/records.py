@@ -226,6 +226,8 @@ class Verdict:
     # The largest error as a share of its tolerance.
     margin: float | None = None
     seconds: float = 0
+    # The elements of the case's inputs and outputs, where they were counted.
+    size: int = 0
     # The shapes that were run, when the case was over the size budget.
     reduced: str | None = None
     # What the backend looked for in its table of lowerings, whether or not it was there.

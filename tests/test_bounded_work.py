@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import cases_of, cpu_backend, graph_of
+from helpers import cases_of, check, cpu_backend, graph_of, write_model
 
 from opcov.tracers.cases import Detail
 from opcov.tracers.dedupe import dedupe
@@ -68,3 +68,18 @@ def test_probes_are_valid_neighbours_of_every_kind():
         "x1 in int32",
     }
     assert {check_case(cpu_backend(), probe).outcome for probe in probes} == {"ok"}
+
+
+def test_the_larger_budget_of_a_whole_model_stays_out_of_other_runs(tmp_path):
+    model = write_model(tmp_path, "model", "return x.repeat(300, 300).tanh(), x.sin()")
+    env = {"OPCOV_CACHE_DIR": str(tmp_path / "cache")}
+
+    def run(*flags):
+        options = ("--backend", "device:cpu", "--mode", "eager", *flags)
+        rows = check(tmp_path / "out", model, *options, env=env)["verdicts"]
+        return {row["op"].rpartition(".")[2]: (bool(row["reduced"]), row["cached"]) for row in rows}
+
+    assert run()["tanh"] == (False, False)
+    alone = run("--no-whole-model")
+    assert (alone["tanh"], alone["sin"]) == ((True, False), (False, True))
+    assert run()["tanh"] == (False, True)

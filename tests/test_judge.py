@@ -8,6 +8,9 @@ from helpers import cases_of, cpu_backend, verdict_of
 from opcov.calls.labels import _aten_names
 from opcov.calls.oplog import UNINITIALISED
 from opcov.worker import canonical, rules
+from opcov.worker.judge import _is_near_the_cpu, judge
+from opcov.worker.reference import Reference
+from opcov.worker.trial import Result, Trial
 from opcov.worker.verdicts import check_case
 
 torch.manual_seed(0)
@@ -250,3 +253,20 @@ def test_a_lowering_that_mishandles_strides_is_caught():
         return op(x.as_strided(x.shape, (x.shape[1], 1)))
 
     assert verdict_of(lambda x: x.t().sin(), X, sin=as_contiguous).outcome == "wrong"
+
+
+@pytest.mark.parametrize("function", [F.gelu, lambda x: x @ x.t(), lambda x: x.softmax(1)])
+@pytest.mark.parametrize("scale", [1e-3, 1, 30])
+def test_the_quick_pass_of_a_whole_model_accepts_nothing_that_the_judge_would_not(function, scale):
+    reference = Reference(Trial.of(cases_of(function, X * scale)[-1]))
+    (right,) = reference.result.outputs
+    generator, answers = torch.Generator().manual_seed(0), set()
+    for error in (0, *(2.0**-power for power in range(12, 30)), torch.inf, torch.nan):
+        for size in (right.abs(), right.abs().max()):
+            off = right + error * size * torch.randn(right.shape, generator=generator).sign()
+            result = Result([off], reference.result.arguments)
+            passes = judge(reference, result, narrows=False).problem is None
+            answers.add((_is_near_the_cpu(reference, result), passes))
+    assert (True, False) not in answers
+    assert (False, False) in answers
+    assert (True, True) in answers or right.abs().max() > 500

@@ -50,8 +50,7 @@ class CaseMaker:
         self._values = values
         self._parents = graph.parents()
         self._reshaped = {slot for step in graph.steps for slot in step.reshapes}
-        written = {slot for step in graph.steps for slot in step.writes}
-        self.changed_bases = {lineage(slot, self._parents)[-1] for slot in written | self._reshaped}
+        self.changed_bases = graph.changed_bases()
 
     def signature(self, index: int, alias: tuple[int, int] | None) -> str | None:
         """Equal for calls that differ only in values. None if the alias cannot be rebuilt."""

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +12,16 @@ import numpy as np
 
 # A context keeps the types and constants of every program that was built in it.
 _PROGRAMS_PER_CONTEXT = 100
+_SLOW_SECONDS = 0.1
 
 
 def lighten_compilation() -> None:
     # Only a profiler reads these.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Some lowerings compile the same slow program on every call, and workers share others.
+    if (scratch := os.environ.get("OPCOV_SCRATCH")) and not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", os.path.join(scratch, "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", _SLOW_SECONDS)
     # Loading MLIR's dialects into a new context is a third of the cost of a small program.
     mlir: Any = importlib.import_module("jax._src.interpreters.mlir")
     if make := getattr(mlir, "make_ir_context", None):

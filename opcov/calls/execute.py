@@ -47,7 +47,10 @@ def as_function(call: Call, run: Callable[[dict[int, Any]], Any]) -> gradients.F
 
 
 def run_on_cpu(
-    call: Call, slots: MutableMapping[int, Any], seed: int = 0, log: OpLog | None = None
+    call: Call,
+    slots: MutableMapping[int, Any],
+    seed: int = 0,
+    log: contextlib.AbstractContextManager[Any] | None = None,
 ) -> Any:
     """Make the call repeatably on the CPU, and put its outputs in their slots."""
     torch.default_generator.manual_seed(seed)

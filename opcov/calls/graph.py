@@ -62,6 +62,12 @@ class Graph:
             for view, parent in step.views
         }
 
+    def changed_bases(self) -> set[int]:
+        """The tensors whose values, shape or storage some step changes, itself or by a view."""
+        parents = self.parents()
+        changed = {slot for step in self.steps for slot in (*step.writes, *step.reshapes)}
+        return {lineage(slot, parents)[-1] for slot in changed}
+
     def save(self, path: Path) -> None:
         structure = {
             "steps": self.steps,

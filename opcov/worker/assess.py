@@ -142,8 +142,10 @@ def _try(backend: Backend, trial: Trial) -> Assessment | None:
         return None
 
 
-def conclude(backend: Backend, reference: Reference, attempt: Attempt) -> Assessment:
-    """The outcome of one attempt."""
+def conclude(
+    backend: Backend, reference: Reference, attempt: Attempt, briefly: bool = False
+) -> Assessment:
+    """The outcome of one attempt. `briefly` may leave a pass without its margin and resolution."""
     if attempt.result is None:
         assert attempt.error is not None
         missing = backend.adapter.missing_op(attempt.error)
@@ -152,7 +154,7 @@ def conclude(backend: Backend, reference: Reference, attempt: Attempt) -> Assess
         found.by_narrowing = not missing and _right_when_widened(backend, reference)
         return found
 
-    judgement = judge(reference, attempt.result, backend.adapter.narrows)
+    judgement = judge(reference, attempt.result, backend.adapter.narrows, briefly)
     found = Assessment("wrong", judgement.problem or "", reference, attempt, judgement)
     is_noise = judgement.resolution > _limit(_BLIND, reference) and judgement.kind == "rounding"
     if judgement.problem is None or (is_noise and (judgement.margin or 0) <= _NOISE_MARGIN):

@@ -11,6 +11,7 @@ from opcov.backends.base import Adapter, Evidence
 from opcov.calls import batching, gradients
 from opcov.calls.arguments import Devices, Unsupported, constant, tensors_in
 from opcov.calls.execute import as_function, invoke, run_on_cpu, store
+from opcov.calls.graph import Graph
 from opcov.calls.operations import resolve
 from opcov.calls.program import ProgramBuilder, is_expressible
 from opcov.messages import Stage
@@ -51,16 +52,14 @@ class Backend:
     def announce(self, lowering: Lowering | None) -> None:
         self.notify(replace(self.position, lowering=lowering))
 
-    def upload(self, tensor: torch.Tensor, *, host: bool, requires_grad: bool) -> torch.Tensor:
-        moved = tensor.clone() if host else self.adapter.upload(tensor)
-        return moved.requires_grad_() if requires_grad else moved
+    def upload(self, tensor: torch.Tensor, slot: int, owner: Graph | Trial) -> torch.Tensor:
+        """A copy of the tensor, placed and tracked as its slot was."""
+        moved = tensor.clone() if slot in owner.host else self.adapter.upload(tensor)
+        return moved.requires_grad_() if slot in owner.requires_grad else moved
 
     def prepare(self, trial: Trial) -> Slots:
         """The trial's tensors on the backend, with its views rebuilt there."""
-        slots = {
-            slot: self.upload(t, host=slot in trial.host, requires_grad=slot in trial.requires_grad)
-            for slot, t in trial.tensors.items()
-        }
+        slots = {slot: self.upload(t, slot, trial) for slot, t in trial.tensors.items()}
         for view in trial.views:
             self.call(view, slots)
         return slots

@@ -38,6 +38,7 @@ class FreeRun:
         self._backend = backend
         self._graph = graph
         self._plan = plan
+        self._changed = graph.changed_bases()
         self._plain: dict[int, torch.Tensor] = {}
         self._noisy: dict[int, torch.Tensor] = {}
         self._device: dict[int, torch.Tensor] = {}
@@ -64,8 +65,9 @@ class FreeRun:
         call = step.call
         for slot in call.inputs:
             if slot not in self._plain:
-                self._plain[slot] = self._graph.constants[slot].clone()
-                self._noisy[slot] = self._plain[slot].clone()
+                constant = self._graph.constants[slot]
+                for run in (self._plain, self._noisy):
+                    run[slot] = constant.clone() if slot in self._changed else constant
                 self._send(slot)
         if step.unchecked is not None:
             return
@@ -83,7 +85,7 @@ class FreeRun:
             return
         run_on_cpu(call, self._noisy, index)
         if index in self._plan.rounding:
-            for slot in made:
+            for slot in (s for s in made if s not in call.inputs or s in step.writes):
                 self._noisy[slot].copy_(with_noise(self._noisy[slot], self._generator))
         self._has_doubles |= any(self._plain[slot].dtype in _DOUBLES for slot in made)
         self._makers.update(dict.fromkeys(made, index))
@@ -147,10 +149,7 @@ class FreeRun:
         return Finding(cause, step.call.op, step.site)
 
     def _send(self, slot: int) -> None:
-        host, tracked = slot in self._graph.host, slot in self._graph.requires_grad
-        self._device[slot] = self._backend.upload(
-            self._plain[slot], host=host, requires_grad=tracked
-        )
+        self._device[slot] = self._backend.upload(self._plain[slot], slot, self._graph)
 
 
 def with_noise(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

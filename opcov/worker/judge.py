@@ -27,7 +27,7 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
 
 
-def judge(reference: Reference, result: Result, narrows: bool) -> Judgement:
+def judge(reference: Reference, result: Result, narrows: bool, briefly: bool = False) -> Judgement:
     notes = []
     for difference in structure.differences(reference, result, narrows):
         if difference.matters:
@@ -38,9 +38,21 @@ def judge(reference: Reference, result: Result, narrows: bool) -> Judgement:
     if reference.undefined is not None:
         count = int(reference.undefined.sum())
         notes.append(f"{count} elements not compared: PyTorch leaves their cast undefined")
-    judgement = judge_values(reference, result)
+    is_plain = briefly and _is_near_the_cpu(reference, result)
+    judgement = Judgement() if is_plain else judge_values(reference, result)
     judgement.notes += notes + structure.narrowings(reference, result)
     return judgement
+
+
+def _is_near_the_cpu(reference: Reference, result: Result) -> bool:
+    """Whether the result is sure to pass, whatever the float64 reference is."""
+    rule = reference.rule
+    if rule.form or rule.comparison not in ("elementwise", "sum", "normwise"):
+        return False
+    return all(
+        tolerance.is_within_floor(rule.comparison, reference.expected[name], found, rule.floor)
+        for name, found in reference.values(result).items()
+    )
 
 
 def judge_values(reference: Reference, result: Result, step: float | None = None) -> Judgement:

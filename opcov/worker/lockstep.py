@@ -64,12 +64,13 @@ class LockStep:
 
     def run(self) -> None:
         graph = self._graph
-        expired = expiring(graph.last_uses())
+        expired, changed = expiring(graph.last_uses()), graph.changed_bases()
         for index, step in enumerate(graph.steps):
             self._backend.position = Stage(step=index, op=step.call.op, site=step.site)
             for slot in step.call.inputs:
                 if slot not in self._mirror:
-                    self._mirror[slot] = graph.constants[slot].clone()
+                    constant = graph.constants[slot]
+                    self._mirror[slot] = constant.clone() if slot in changed else constant
                     self._send(slot)
             if step.unchecked is None:
                 self._advance(index, step)
@@ -124,7 +125,7 @@ class LockStep:
             run_on_cpu(call, self._mirror, index)
             self.plan.lowerings[index] = Lowering(reference.label, reference.label)
             return True
-        found = conclude(backend, reference, attempt)
+        found = conclude(backend, reference, attempt, briefly=True)
         self.plan.lowerings[index] = replace(own_lowering(backend, found), op=reference.label)
         if found.failed:
             self._report(step, found)
@@ -236,10 +237,7 @@ class LockStep:
         return self.plan.lowerings.get(index) or Lowering(op, op)
 
     def _send(self, slot: int) -> None:
-        host, tracked = slot in self._graph.host, slot in self._graph.requires_grad
-        self._device[slot] = self._backend.upload(
-            self._mirror[slot], host=host, requires_grad=tracked
-        )
+        self._device[slot] = self._backend.upload(self._mirror[slot], slot, self._graph)
         self._checked[slot] = len(self._writes)
 
     def _base(self, slot: int) -> int:

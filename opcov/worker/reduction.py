@@ -11,11 +11,10 @@ import torch
 from opcov.calls import recipes
 from opcov.calls.arguments import constant, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu, store
+from opcov.messages import BUDGET
 from opcov.names import base_name
 from opcov.records import Call, Case, TensorSpec
 
-# Elements of a call's inputs and outputs together.
-BUDGET = 1 << 20
 _META = torch.device("meta")
 _MOST_LENGTHS = 5
 _CPU_TRIES = 24

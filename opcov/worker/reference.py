@@ -10,7 +10,7 @@ import torch
 
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.labels import label
-from opcov.calls.oplog import OpLog, storage_of
+from opcov.calls.oplog import UNINITIALISED, OpLog, storage_of
 from opcov.worker import rules
 from opcov.worker.trial import TO_DOUBLE, Result, Trial, densified, is_inexact
 
@@ -106,7 +106,10 @@ class Reference:
         }
 
     def draw(self, seed: int) -> Values:
-        return self.values(_run(self.trial, self.trial.on_cpu(), seed))
+        # A log is most of a small call's time, and few calls leave anything for it to zero.
+        needs_log = any(d.name in (*UNINITIALISED, "_to_copy") for d in self.dispatches)
+        log = OpLog() if needs_log else contextlib.nullcontext()
+        return self.values(_run(self.trial, self.trial.on_cpu(), seed, log))
 
     @property
     def dtypes(self) -> set[torch.dtype]:
@@ -130,7 +133,10 @@ class Reference:
 
 
 def _run(
-    trial: Trial, slots: dict[int, torch.Tensor], seed: int, log: OpLog | None = None
+    trial: Trial,
+    slots: dict[int, torch.Tensor],
+    seed: int,
+    log: contextlib.AbstractContextManager[Any] | None = None,
 ) -> Result:
     returned = run_on_cpu(trial.call, slots, seed, log)
     result = Result.of(returned, {slot: slots[slot] for slot in trial.call.inputs})

@@ -42,6 +42,23 @@ def base_tolerance(
     return CPU_FACTOR * largest(cpu_error, size) + floor * largest(size, size)
 
 
+def is_within_floor(comparison: str, cpu: torch.Tensor, found: torch.Tensor, steps: int) -> bool:
+    """A quick test that only float32 results within `base_tolerance` can pass.
+
+    The error is at most the distance from the CPU's result plus the CPU's error, which is allowed.
+    """
+    if not (cpu.dtype == found.dtype == torch.float32 and cpu.shape == found.shape and cpu.numel()):
+        return False
+    low, high = cpu.aminmax()
+    size = float(torch.maximum(-low, high))
+    if not 0 < size < _MASK_FROM / 2:
+        return False
+    distance, floor = (found - cpu).abs_(), 0.9 * steps * rounding_step(cpu.dtype)
+    if comparison == "elementwise":
+        return float(distance.sub_(cpu.abs(), alpha=floor).max()) <= floor * min(1.0, size)
+    return float(distance.max()) <= floor * size
+
+
 def largest(values: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
     """The maximum of `values`, taken apart for mask values so that they do not excuse the rest."""
     if size.max() < _MASK_FROM:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from opcov.calls.arguments import Unsupported
 from opcov.errors import one_line
+from opcov.messages import BUDGET
 from opcov.records import FAILURES, Case, Cause, Verdict
 from opcov.worker import reduction
 from opcov.worker.aliasing import check_aliasing
@@ -18,20 +19,22 @@ _CONFIRMED_UP_TO = 1 << 25
 
 
 def check_case(
-    backend: Backend, case: Case, after_crash: bool = False, full_size: bool = False
+    backend: Backend,
+    case: Case,
+    after_crash: bool = False,
+    full_size: bool = False,
+    budget: int = BUDGET,
 ) -> Verdict:
     """`after_crash` first steps through the inner calls, so that another crash names the one."""
     if case.unchecked is not None:
         return Verdict("unchecked", case.unchecked)
     try:
-        smaller = None if full_size else reduction.reduced(case)
-        if smaller is None:
-            return _check(backend, case, after_crash)
-        verdict = _check(backend, smaller, after_crash)
-        is_settled = verdict.outcome in ("ok", "fallback", "missing")
-        if is_settled or reduction.size_of(case) > _CONFIRMED_UP_TO:
-            return replace(verdict, reduced=smaller.summary)
-        return _check(backend, case, after_crash)
+        size = 0 if full_size else reduction.size_of(case)
+        if size > budget and (smaller := reduction.reduced(case)):
+            verdict = _check(backend, smaller, after_crash)
+            if verdict.outcome in ("ok", "fallback", "missing") or size > _CONFIRMED_UP_TO:
+                return replace(verdict, size=size, reduced=smaller.summary)
+        return replace(_check(backend, case, after_crash), size=size)
     except Exception as error:
         detail = f"opcov could not check this case: {one_line(error)}"
         return Verdict("unchecked", detail, repeatable=False)

@@ -185,8 +185,7 @@ class _Cutter:
         self._tracked: set[int] = set()
         self._outputs: list[tuple[int, list[torch.fx.Node]]] = []
         self._parents = graph.parents()
-        written = (slot for step in graph.steps for slot in (*step.writes, *step.reshapes))
-        self._changing = {lineage(slot, self._parents)[-1] for slot in written}
+        self._changing = graph.changed_bases()
 
     def build(self) -> _Program:
         graph = self._graph
