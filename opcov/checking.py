@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,13 +14,13 @@ from opcov.environments import RECIPES, BackendSpec
 from opcov.errors import OpcovError
 from opcov.explaining import Guidance, gather
 from opcov.local import LocalWorkers
-from opcov.messages import BUDGET, WHOLE_MODEL_BUDGET, CaseJob, ProbeJob, Table, TableJob
+from opcov.messages import BUDGET, WHOLE_MODEL_BUDGET, CaseJob, GraphJob, ProbeJob, Table, TableJob
 from opcov.options import Options
 from opcov.pool import Done, Lost, StartError
 from opcov.records import BackendInfo, Case, Cause, Trace, Verdict, WholeModel
 from opcov.reports.progress import progress
 from opcov.tracing import Traced
-from opcov.whole_models import check_whole_models
+from opcov.whole_models import WholeModelChecks
 
 
 @dataclass(frozen=True)
@@ -63,23 +63,22 @@ class BackendChecker:
     def check(self, models: Sequence[Traced]) -> Checked:
         info, label = self.describe(), self._spec.label
         cases = cases_of(traced.trace for traced in models)
-        # A whole model compiles what its cases did, so one worker should get both.
-        whole = (t for t in models if any(isinstance(g, Path) for g in t.graphs.values()))
-        owners = {case: t.trace.model for t in whole for case in cases_of([t.trace])}
+        checks = WholeModelChecks(models, info.order_matters)
         probes = self.probes(cases.values())
         cases |= {case.id: case for found in probes.values() for case in found}
-        verdicts = self.verdicts(cases.values(), owners)
+        verdicts = self.verdicts(cases.values(), checks)
         with self._starting():
-            title = f"{label} whole models"
-            wholes = check_whole_models(self._pool, title, models, verdicts, info.order_matters)
+            wholes = checks.finish(self._pool, f"{label} whole models", verdicts)
         guidance = self.guidance(cases, verdicts) if self._options.guides else Guidance()
         self.rest()
         return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
 
     def verdicts(
-        self, cases: Iterable[Case], owners: Mapping[str, str] | None = None
+        self, cases: Iterable[Case], checks: WholeModelChecks | None = None
     ) -> dict[str, Verdict]:
-        owners = owners or {}
+        """Whole-model checks run between the cases, as these allow."""
+        checks = checks or WholeModelChecks((), order_matters=False)
+        owners = checks.owners
         by_id = {case.id: case for case in cases}
         verdicts = self._recalled(by_id, owners)
         self.cached.update(verdicts)
@@ -87,12 +86,17 @@ class BackendChecker:
             (c for c in by_id.values() if c.id not in verdicts), owners, self._options.full_size
         )
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
-        doubted = []
+        doubted, later = [], list[GraphJob]()
+        # Models whose cases are all known have no worker to follow, and are left for last.
+        checks.after(verdicts, verdicts)
         with (
             self._starting(),
             progress(f"{self._spec.label} cases", sum(map(len, batches))) as advance,
         ):
-            for done in self._pool.run(batches, tag=lambda job: owners.get(job.case.id)):
+            for done in self._pool.run(batches, tag=checks.tag, later=later):
+                if isinstance(done.job, GraphJob):
+                    checks.take(done)
+                    continue
                 verdict = verdicts[done.job.case.id] = _verdict(done)
                 if isinstance(done.result, Lost) and done.result.how != "timeout":
                     doubted.append(replace(done.job, after_crash=True))
@@ -100,6 +104,7 @@ class BackendChecker:
                     doubted.append(done.job)
                 else:
                     self._keep(done.job, verdict)
+                    later += checks.after([done.job.case.id], verdicts)
                 advance()
             # An earlier case may have damaged or filled the worker, so ask a fresh one.
             for done in self._pool.run([[job] for job in doubted], single_use=True):
@@ -127,8 +132,8 @@ class BackendChecker:
 
     def afresh(self, cases: Iterable[Case], verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
         """Run cases again, each in a fresh worker. One that ends otherwise leaves the cache."""
-        size = self._options.full_size
-        jobs = [[CaseJob(case, verdicts[case.id].outcome == "crash", size)] for case in cases]
+        size, states = self._options.full_size, [(c, verdicts[c.id].state) for c in cases]
+        jobs = [[CaseJob(c, state.outcome == "crash", size, before=state)] for c, state in states]
         again = {}
         with self._starting(), progress(f"{self._spec.label} reruns", len(jobs)) as advance:
             for done in self._pool.run(jobs, single_use=True):
@@ -215,8 +220,10 @@ def in_batches(
         shapes = tuple(sorted(spec.shape for spec in case.tensors))
         budget = WHOLE_MODEL_BUDGET if case.id in owners else BUDGET
         groups[shapes, owners.get(case.id)].append(CaseJob(case, False, full_size, budget))
-    # The largest go first, so that no worker is left alone with one at the end.
-    return [groups[key] for key in sorted(groups, key=lambda key: -sum(map(math.prod, key[0])))]
+    # The largest models and cases go first, so that no worker is left alone with one at the end.
+    counts = Counter(owner for (_, owner), jobs in groups.items() for _ in jobs)
+    order = sorted(groups, key=lambda key: (-counts[key[1]], -sum(map(math.prod, key[0]))))
+    return [groups[key] for key in order]
 
 
 def _is_between_budgets(verdict: Verdict) -> bool:

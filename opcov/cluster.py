@@ -98,6 +98,7 @@ class ClusterWorkers:
         batches: Iterable[Sequence[Any]],
         single_use: bool = False,
         tag: Callable[[Any], Hashable] | None = None,
+        later: list[Any] | None = None,
     ) -> Iterator[Done]:
         tasks = _tasks(batches)
         running = self._dask.as_completed(loop=self._client.loop)

@@ -48,14 +48,15 @@ class LocalWorkers(Pool):
         batches: Iterable[Sequence[Any]],
         single_use: bool = False,
         tag: Callable[[Any], Hashable] | None = None,
+        later: list[Any] | None = None,
     ) -> Iterator[Done]:
         batches = list(filter(None, batches))
-        if batches and (known := self._known):
+        if (batches or later) and (known := self._known):
             self._known = None
             if known != (self.describe(), self._survey()):
                 self._memo.forget()
                 raise OpcovError(f"{self._name} changed while it started. Run the command again.")
-        return super().run(batches, single_use, tag)
+        return super().run(batches, single_use, tag, later)
 
     def describe(self) -> BackendInfo:
         if self._known:

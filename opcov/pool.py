@@ -80,6 +80,7 @@ class Workers(Protocol):
         batches: Iterable[Sequence[Any]],
         single_use: bool = False,
         tag: Callable[[Any], Hashable] | None = None,
+        later: list[Any] | None = None,
     ) -> Iterator[Done]: ...
 
 
@@ -236,10 +237,12 @@ class Pool:
         batches: Iterable[Sequence[Any]],
         single_use: bool = False,
         tag: Callable[[Any], Hashable] | None = None,
+        later: list[Any] | None = None,
     ) -> Iterator[Done]:
         """Run every job. A batch stays with one worker, unless each job is to have a fresh one.
 
         Batches whose jobs have one tag go to the same worker, as long as others have work too.
+        The caller may add jobs to `later` between results. Those that stay in it were not run.
         """
         pending: dict[Hashable, deque[deque[Any]]] = defaultdict(deque)
         for batch in filter(None, batches):
@@ -247,7 +250,10 @@ class Pool:
         if single_use and pending:
             self.retire_idle()
         busy: list[Worker] = []
-        while pending or busy:
+        while pending or busy or later:
+            while later:
+                job = later.pop(0)
+                pending[tag and tag(job)].append(deque([job]))
             while pending and len(busy) < self.limits.workers:
                 worker = self._idle.pop() if self._idle else self._server.spawn()
                 worker.batch = self._next_batch(pending, worker, busy)

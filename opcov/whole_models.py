@@ -1,54 +1,93 @@
 """Running the whole-model check of each model that has a Graph."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from opcov.messages import GraphJob
+from opcov.messages import CaseJob, GraphJob
 from opcov.pool import Done, Lost, Workers
-from opcov.records import FAILURES, Cause, Finding, Verdict, WholeModel
+from opcov.records import FAILURES, Case, Cause, Finding, Verdict, WholeModel
 from opcov.reports.progress import progress
 from opcov.tracing import Traced
 
 # How often a whole-model check starts again, each time with one more fatal call on the CPU.
 _RESTARTS = 3
+# A model and a mode.
+View = tuple[str, str]
 
 
-def check_whole_models(
-    pool: Workers,
-    title: str,
-    models: Sequence[Traced],
-    verdicts: Mapping[str, Verdict],
-    order_matters: bool,
-) -> dict[tuple[str, str], WholeModel]:
-    """The result for each model and mode."""
-    results, owners = {}, {}
-    for traced in models:
-        for mode, recording in traced.trace.modes.items():
-            graph = traced.graph(mode)
-            if isinstance(graph, str):
-                results[traced.trace.model, mode] = WholeModel("not_run", graph)
-                continue
-            # A Graph knows its cases as they were recorded, which is not compiled.
-            bad = (
-                replace(use.case, call=replace(use.case.call, jit=False)).id
-                for use in recording.uses
-                if verdicts[use.case.id].outcome in (*FAILURES, "unchecked")
-            )
-            owners[GraphJob(graph, frozenset(bad), mode=mode)] = (traced.trace.model, mode)
+class WholeModelChecks:
+    """A whole model compiles what its cases did, so it follows them at once, on their worker."""
 
-    again = []
-    jobs = sorted(owners, key=lambda job: -job.path.stat().st_size)
-    with progress(title, len(jobs)) as advance:
-        for done in pool.run(([job] for job in jobs), tag=lambda job: owners[job][0]):
-            if isinstance(done.result, Lost) or (order_matters and done.result.findings):
-                again.append(done.job)
-            else:
-                results[owners[done.job]] = done.result
+    def __init__(self, models: Sequence[Traced], order_matters: bool) -> None:
+        self._order_matters = order_matters
+        self._results: dict[View, WholeModel] = {}
+        self._graphs: dict[View, tuple[Path, list[Case]]] = {}
+        for traced in models:
+            for mode, recording in traced.trace.modes.items():
+                view, graph = (traced.trace.model, mode), traced.graph(mode)
+                if isinstance(graph, str):
+                    self._results[view] = WholeModel("not_run", graph)
+                else:
+                    self._graphs[view] = (graph, [use.case for use in recording.uses])
+        self._awaited = {view: {c.id for c in cases} for view, (_, cases) in self._graphs.items()}
+        self._users: dict[str, list[View]] = defaultdict(list)
+        for view in sorted(self._awaited, key=lambda view: -len(self._awaited[view])):
+            for case in self._awaited[view]:
+                self._users[case].append(view)
+        # By case, the model that it is run with.
+        self.owners = {case: views[0][0] for case, views in self._users.items()}
+        self._views: dict[GraphJob, View] = {}
+        self._doubted: list[GraphJob] = []
+
+    def tag(self, job: CaseJob | GraphJob) -> str | None:
+        return self._views[job][0] if isinstance(job, GraphJob) else self.owners.get(job.case.id)
+
+    def after(self, settled: Iterable[str], verdicts: Mapping[str, Verdict]) -> list[GraphJob]:
+        """The jobs that waited only for these cases."""
+        jobs = []
+        for case in settled:
+            for view in self._users.pop(case, ()):
+                self._awaited[view].remove(case)
+                if not self._awaited[view]:
+                    jobs.append(self._job(view, verdicts))
+        return jobs
+
+    def take(self, done: Done) -> None:
+        if isinstance(done.result, Lost) or (self._order_matters and done.result.findings):
+            self._doubted.append(done.job)
+        else:
+            self._results[self._views[done.job]] = done.result
+
+    def finish(
+        self, pool: Workers, title: str, verdicts: Mapping[str, Verdict]
+    ) -> dict[View, WholeModel]:
+        """Run what is left, and give the result for each model and mode."""
+        tried = {*self._results, *map(self._views.__getitem__, self._doubted)}
+        jobs = [self._job(view, verdicts) for view in self._graphs if view not in tried]
+        jobs.sort(key=lambda job: -job.path.stat().st_size)
+        with progress(title, len(jobs)) as advance:
+            for done in pool.run(([job] for job in jobs), tag=self.tag):
+                self.take(done)
                 advance()
-        for job in again:
-            results[owners[job]] = _check_afresh(pool, job)
-            advance()
-    return results
+        with progress(f"{title}, afresh", len(self._doubted)) as advance:
+            for job in self._doubted:
+                self._results[self._views[job]] = _check_afresh(pool, job)
+                advance()
+        return self._results
+
+    def _job(self, view: View, verdicts: Mapping[str, Verdict]) -> GraphJob:
+        graph, cases = self._graphs[view]
+        # A Graph knows its cases as they were recorded, which is not compiled.
+        bad = (
+            replace(case, call=replace(case.call, jit=False)).id
+            for case in cases
+            if verdicts[case.id].outcome in (*FAILURES, "unchecked")
+        )
+        job = GraphJob(graph, frozenset(bad), mode=view[1])
+        self._views[job] = view
+        return job
 
 
 def _check_afresh(pool: Workers, job: GraphJob) -> WholeModel:
