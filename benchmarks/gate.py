@@ -22,6 +22,8 @@ from measuring import measured, opcov
 
 MODEL = Path(__file__).with_name("gate_model.py")
 _CACHED = re.compile(r"([\d,]+) came from the cache")
+# That count, and the addresses of objects in error messages.
+_INCIDENTAL = re.compile(rf"{_CACHED.pattern}|0x[0-9a-f]+")
 
 
 def gate(folder: Path, *arguments: object, cache: Path | None = None) -> Any:
@@ -44,7 +46,7 @@ def edits(folder: Path) -> None:
                 pool.map(lambda flag: gate(folder, flag, "--no-guides", "--workers", 1), flags)
             )
         # The whole report must match, down to the line numbers of the causes.
-        agree = len({(run.returncode, _CACHED.sub("", run.stdout)) for run in runs}) == 1
+        agree = len({(run.returncode, _INCIDENTAL.sub("", run.stdout)) for run in runs}) == 1
         same += agree
         reused = _CACHED.findall(runs[0].stdout)[0]
         answer = "same" if agree else "DIFFERENT"

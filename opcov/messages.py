@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opcov.records import Case, Cause, Lowering, Site, Verdict
+from opcov.records import Case, Cause, Lowering, Site, State, Verdict
 
 # Elements of a call's inputs and outputs together, above which it runs at a reduced size.
 BUDGET = 1 << 20
@@ -31,6 +31,8 @@ class CaseJob:
     after_crash: bool = False
     full_size: bool = False
     budget: int = BUDGET
+    # What an earlier run gave. A reduced run that gives the same needs no other at full size.
+    before: State | None = None
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ class Side:
         """Let a fresh worker's verdicts stand, and return the earlier ones that they contradict."""
         again = self.checker.afresh([self.cases[case] for case in cases], self.verdicts)
         unlike = {c: self.verdicts[c] for c in again if again[c].state != self.verdicts[c].state}
-        self.verdicts |= again
+        self.verdicts |= {case: again[case] for case in unlike}
         return unlike
 
 

@@ -77,7 +77,9 @@ class Checker:
         match job:
             case CaseJob():
                 self.adapter.take_lookups()
-                verdict = check_case(backend, job.case, job.after_crash, job.full_size, job.budget)
+                verdict = check_case(
+                    backend, job.case, job.after_crash, job.full_size, job.budget, job.before
+                )
                 return replace(verdict, asked=self.adapter.take_lookups())
             case ProbeJob():
                 return neighbours(job.case)

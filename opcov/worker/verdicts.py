@@ -5,7 +5,7 @@ from dataclasses import replace
 from opcov.calls.arguments import Unsupported
 from opcov.errors import one_line
 from opcov.messages import BUDGET
-from opcov.records import FAILURES, Case, Cause, Verdict
+from opcov.records import FAILURES, Case, Cause, State, Verdict
 from opcov.worker import reduction
 from opcov.worker.aliasing import check_aliasing
 from opcov.worker.assess import Assessment, Uncheckable, assess, reference_for
@@ -24,6 +24,7 @@ def check_case(
     after_crash: bool = False,
     full_size: bool = False,
     budget: int = BUDGET,
+    before: State | None = None,
 ) -> Verdict:
     """`after_crash` first steps through the inner calls, so that another crash names the one."""
     if case.unchecked is not None:
@@ -32,7 +33,8 @@ def check_case(
         size = 0 if full_size else reduction.size_of(case)
         if size > budget and (smaller := reduction.reduced(case)):
             verdict = _check(backend, smaller, after_crash)
-            if verdict.outcome in ("ok", "fallback", "missing") or size > _CONFIRMED_UP_TO:
+            is_settled = verdict.outcome in ("ok", "fallback", "missing") or verdict.state == before
+            if is_settled or size > _CONFIRMED_UP_TO:
                 return replace(verdict, size=size, reduced=smaller.summary)
         return replace(_check(backend, case, after_crash), size=size)
     except Exception as error:
