@@ -131,7 +131,8 @@ function matrix(view) {
     ["Blockers", (row) => Object.keys(row.blockers).length, String, "number"],
     ...blockers.map((blocker) => [blocker.op, (row) => row.blockers[blocker.id], letter, "cell"]),
   ];
-  const rows = [...view.models].sort((a, b) => (a.status === "ready") - (b.status === "ready"));
+  const order = (row) => ["blocked", "incomplete", "ready", "untraced"].indexOf(row.status);
+  const rows = [...view.models].sort((a, b) => order(a) - order(b));
   const cut = view.ranking.length > blockers.length ? ` The first ${MATRIX_COLUMNS} fixes have a column.` : "";
   const key = blockers.length ? ` M missing, E error, W wrong, C crash, T timeout.${cut}` : "";
   return section("Models by op", `Each name opens the model's guide.${key}`, make("div", { class: "matrix" }, table(columns, rows)));

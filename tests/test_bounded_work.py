@@ -83,3 +83,10 @@ def test_the_larger_budget_of_a_whole_model_stays_out_of_other_runs(tmp_path):
     alone = run("--no-whole-model")
     assert (alone["tanh"], alone["sin"]) == ((True, False), (False, True))
     assert run()["tanh"] == (False, True)
+
+
+def test_a_probe_never_leaves_the_backend():
+    (case,) = cases_of(lambda x: torch.ones(3, dtype=x.dtype, device=x.device), torch.ones(1))
+    assert {probe.probe for probe in neighbours(case)} & {"dtype left out", "device left out"} == {
+        "dtype left out"
+    }

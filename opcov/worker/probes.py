@@ -44,10 +44,11 @@ def _renumbered(trial: Trial) -> Trial:
 def _variations(trial: Trial) -> Iterator[tuple[str, Trial]]:
     label = reference_for(trial).label
     for name, value, others in variations.other_arguments(trial, label):
-        for other, call in others:
+        # Leaving the device out takes the call off the backend.
+        for other, call in others if name != "device" else ():
             is_flag_or_dim = isinstance(value, bool) or "dim" in name
             if other is variations.ABSENT:
-                yield f"without {name}", replace(trial, call=call)
+                yield f"{name} left out", replace(trial, call=call)
             elif is_flag_or_dim:
                 yield f"{name}={source.argument(other)}", replace(trial, call=call)
     for name, value in variations.unused_flags(trial.call, label).items():
