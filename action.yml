@@ -26,9 +26,9 @@ runs:
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/opcov"
         # Stored traces are checked by the backend's interpreter, so this one needs no torch.
-        "$RUNNER_TEMP/opcov/bin/pip" install --quiet --no-deps "$ACTION_PATH"
         "$RUNNER_TEMP/opcov/bin/pip" install --quiet \
           jinja2 msgspec networkx pandas platformdirs psutil rich typer uv
+        "$RUNNER_TEMP/opcov/bin/pip" install --quiet --no-deps "$ACTION_PATH"
 
     - name: Restore the verdict cache
       uses: actions/cache/restore@v4
