@@ -17,10 +17,13 @@ from opcov.local import LocalWorkers
 from opcov.messages import BUDGET, WHOLE_MODEL_BUDGET, CaseJob, GraphJob, ProbeJob, Table, TableJob
 from opcov.options import Options
 from opcov.pool import Done, Lost, StartError
-from opcov.records import BackendInfo, Case, Cause, Trace, Verdict, WholeModel
+from opcov.records import BackendInfo, Case, Cause, State, Trace, Verdict, WholeModel
 from opcov.reports.progress import progress
 from opcov.tracing import Traced
 from opcov.whole_models import WholeModelChecks
+
+# How many like verdicts must hold up in workers of their own.
+_ALONE = 4
 
 
 @dataclass(frozen=True)
@@ -131,17 +134,34 @@ class BackendChecker:
         self._cache.keep_verdict(self._name(job.case.id, budget), verdict)
 
     def afresh(self, cases: Iterable[Case], verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
-        """Run cases again, each in a fresh worker. One that ends otherwise leaves the cache."""
-        size, states = self._options.full_size, [(c, verdicts[c.id].state) for c in cases]
-        jobs = [[CaseJob(c, state.outcome == "crash", size, before=state)] for c, state in states]
-        again = {}
-        with self._starting(), progress(f"{self._spec.label} reruns", len(jobs)) as advance:
-            for done in self._pool.run(jobs, single_use=True):
-                case = done.job.case
-                again[case.id] = _verdict(done)
-                if again[case.id].state != verdicts[case.id].state:
-                    self._cache.forget(self._name(case.id, BUDGET))
-                advance()
+        """Run cases again in fresh workers. One that ends otherwise leaves the cache.
+
+        Each has a worker to itself, until a few with the same verdict and cause have held up so.
+        """
+        alike: dict[State, list[CaseJob]] = defaultdict(list)
+        for case in cases:
+            state = verdicts[case.id].state
+            job = CaseJob(case, state.outcome == "crash", self._options.full_size, before=state)
+            alike[state].append(job)
+        again: dict[str, Verdict] = {}
+        total = sum(map(len, alike.values()))
+        with self._starting(), progress(f"{self._spec.label} reruns", total) as advance:
+
+            def run(jobs: Iterable[CaseJob], single_use: bool) -> None:
+                for done in self._pool.run([[job] for job in jobs], single_use):
+                    verdict = again[done.job.case.id] = _verdict(done)
+                    if verdict.state != done.job.before:
+                        self._cache.forget(self._name(done.job.case.id, BUDGET))
+                    advance()
+
+            run((job for jobs in alike.values() for job in jobs[:_ALONE]), single_use=True)
+            alone, together = list[CaseJob](), list[CaseJob]()
+            for state, jobs in alike.items():
+                held = all(again[job.case.id].state == state for job in jobs[:_ALONE])
+                shares = held and not self.describe().order_matters
+                (together if shares else alone).extend(jobs[_ALONE:])
+            run(alone, single_use=True)
+            run(together, single_use=False)
         return again
 
     def probes(self, cases: Iterable[Case]) -> dict[str, tuple[Case, ...]]:

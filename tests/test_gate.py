@@ -92,6 +92,16 @@ def test_a_fault_that_shows_once_is_flaky_and_passes(tmp_path, fault):
     assert "aten.sinh is flaky" in done.stdout
 
 
+def test_faults_that_need_an_earlier_case_do_not_confirm_each_other(tmp_path):
+    env = {"PYTHONPATH": str(ROOT / "tests" / "plugin")}
+    common = ("--baseline", tmp_path / "baseline", "--workers", 1, "--backend", "faulty")
+    model = write_model(tmp_path, "model", "return [x.repeat(n, 1).asinh() for n in range(1, 10)]")
+    assert opcov("gate", model, "--mode", "eager", *common, "--update", env=env).returncode == 0
+    done = opcov("gate", *common, env=env | {"WEARS_OUT": "1"})
+    assert done.returncode == 0
+    assert "aten.asinh is flaky" in done.stdout
+
+
 def test_the_action_installs_what_opcov_needs_but_torch():
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     names = {re.match(r"\w+", requirement)[0] for requirement in needed} - {"torch", "numpy"}

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcov.backends.base import Adapter
 
+SHAPES_SEEN = set()
+
 
 class Fatal(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -32,6 +34,9 @@ class Fatal(TorchDispatchMode):
             once.unlink()
             time.sleep(600 * (fault == "hang"))
             return func(*args) + 1
+        if name == "asinh" and "WEARS_OUT" in os.environ:
+            SHAPES_SEEN.add(args[0].shape)
+            return func(*args) + (len(SHAPES_SEEN) > 1)
         return func(*args, **(kwargs or {}))
 
 
