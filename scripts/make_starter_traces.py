@@ -14,6 +14,7 @@ from opcov.tracing import trace_models
 
 MODELS = Path(__file__).with_name("starter_models.py")
 FOLDER = Path(__file__).parent.parent / "tracers" / STARTER
+_MODES = ("eager", "export", "train")
 
 
 def main(names: list[str]) -> None:
@@ -25,7 +26,7 @@ def main(names: list[str]) -> None:
     names = names or list(descriptions)
     targets = [Target(f"{STARTER}:{name}", "file", str(MODELS), name) for name in names]
     with scratch_folder() as scratch:
-        traced = trace_models(targets, Options(whole_model=False), scratch)
+        traced = trace_models(targets, Options(modes=_MODES, whole_model=False), scratch)
     for name, each in zip(names, traced, strict=True):
         if error := each.trace.modes["eager"].error:
             sys.exit(f"{name}: {error}")
