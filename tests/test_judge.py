@@ -270,3 +270,8 @@ def test_the_quick_pass_of_a_whole_model_accepts_nothing_that_the_judge_would_no
     assert (True, False) not in answers
     assert (False, False) in answers
     assert (True, True) in answers or right.abs().max() > 500
+
+
+def test_indexing_by_a_scalar_tensor_is_named_for_its_view():
+    case = cases_of(lambda x, at: x[at], X, torch.tensor(1))[-1]
+    assert Reference(Trial.of(case)).label == "aten.select"

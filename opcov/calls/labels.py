@@ -31,6 +31,9 @@ def label(op: str, dispatches: Sequence[Dispatch] = ()) -> str:
         return f"aten.{name}_"
     if name in _aten_names() and name != "data":
         return f"aten.{name}"
+    if base == "__getitem__":
+        # An index or a bound that is a tensor is read first.
+        dispatches = [d for d in dispatches if d.name != "_local_scalar_dense"]
     working = [d for d in dispatches if not d.is_view and d.name not in UNINITIALISED]
     if not working and all(dispatch.name in _INCIDENTAL for dispatch in dispatches):
         return op
