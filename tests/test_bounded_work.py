@@ -90,3 +90,14 @@ def test_a_probe_never_leaves_the_backend():
     assert {probe.probe for probe in neighbours(case)} & {"dtype left out", "device left out"} == {
         "dtype left out"
     }
+
+
+@pytest.mark.parametrize("start", [-2048, -1500])
+def test_a_bound_from_the_end_stays_within_its_reduced_axis(start):
+    (case,) = cases_of(lambda x: x[start:], torch.randn(2048, 2048))
+
+    def strict(op, x, dim, first, *rest):
+        assert first >= -x.shape[dim]
+        return op(x, dim, first, *rest)
+
+    assert check_case(cpu_backend(slice=strict), case).reduced
