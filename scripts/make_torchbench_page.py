@@ -13,8 +13,9 @@ _FIXES = 8
 _HEAD = """# TorchBench's state
 
 ```
-opcov check 'torchbench:*' --no-guides
-python scripts/make_torchbench_page.py opcov-out > docs/torchbench-state.md
+opcov check 'torchbench:*' --no-guides --backend torchax --backend torch_xla --out both
+opcov check 'torchbench:*' --no-guides --backend torch_xla2 --mode eager --out older
+python scripts/make_torchbench_page.py both older > docs/torchbench-state.md
 ```
 """
 
