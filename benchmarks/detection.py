@@ -21,7 +21,7 @@ from planting import JUDGES, Planting, Tally
 from opcov.files import scratch_folder
 from opcov.options import Options
 from opcov.pool import Limits, Lost, Pool, Server
-from opcov.records import Case
+from opcov.records import MODES, Case
 from opcov.reports.progress import progress
 from opcov.tracefile import read_trace
 from opcov.tracers.targets import starter_files
@@ -115,7 +115,8 @@ def main() -> None:
     arguments = parser.parse_args()
     files = starter_files()
     traces = [read_trace(files[name]) for name in fnmatch.filter(files, f"*:{arguments.model}")]
-    uses = (use for trace in traces for mode in trace.modes.values() for use in mode.uses)
+    # The faults and rewrites are of forward passes, and some cannot be differentiated.
+    uses = (use for trace in traces for mode in MODES for use in trace.modes[mode].uses)
     by_id = {use.case.id: use.case for use in uses if not use.case.unchecked}
     cases = sorted(
         (case for case in by_id.values() if case.reader is None),
