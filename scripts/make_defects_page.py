@@ -34,6 +34,11 @@ opcov check opinfo:ENTRY --samples {SAMPLES} --mode MODE --backend NAME && opcov
 *Own tests* is read from the lists in the backend's `test/test_ops.py`. *Run* means that the file
 runs this entry as one that passes, in float32 and int64 and with its own tolerances. *Skip* means
 that it does not. Neither backend's file takes gradients.
+
+Of the ops on torchax's skip list, opcov fails all but five. `byte` now passes torchax's own
+comparison. `alpha_dropout`, `pca_lowrank` and `multi_head_attention_forward` are random, and that
+comparison expects the CPU's draws. `special.zeta` has the right values, but with x64 on it returns
+float64 for int64 inputs.
 """
 
 
