@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from opcov.checking import BackendChecker
+from opcov.names import without_overload
 from opcov.records import Trace, Use, Verdict
 from opcov.runfile import Row
 
@@ -50,6 +51,8 @@ def coverage(checker: BackendChecker, traces: Sequence[Trace]) -> Row:
 
 def _ops_run(use: Use, verdict: Verdict, reports_lowerings: bool) -> Iterator[str]:
     """What the CPU dispatches to counts only where the backend does not say what it ran."""
-    yield from (use.ops[:1] if reports_lowerings else use.ops) or (use.case.call.op,)
+    yield from (use.ops[:1] if reports_lowerings else use.ops) or (
+        without_overload(use.case.call.op),
+    )
     yield from (lowering.op for lowering in verdict.lowerings)
     yield from verdict.fallbacks

@@ -8,7 +8,7 @@ import pandas as pd
 from opcov.errors import printable
 from opcov.runfile import Row
 
-_SUPPORT = ("lowered", "decomposed", "falling back", "absent")
+_SUPPORT = ("lowered", "decomposed", "falling back", "absent", "unknown")
 _SEEN = ("right", "fails", "never run")
 _NAMED = 12
 
@@ -31,6 +31,7 @@ def as_text(backend: Row) -> str:
         lines += [
             f"    {support:<30}" + "".join(f"{counts[support, seen]:>11}" for seen in _SEEN)
             for support in _SUPPORT
+            if support != "unknown" or any(row["support"] == support for row in rows)
         ]
     lines.append("")
     failing = [row["op"] for row in backend["ops"] if row["seen"] == "fails"]

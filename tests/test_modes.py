@@ -102,13 +102,15 @@ def test_a_probe_finds_a_latent_fault_that_blocks_nothing(tmp_path):
 
 
 def test_coverage_puts_the_table_beside_the_evidence(tmp_path):
-    model = write_model(tmp_path, "model", "return x.tanh(), x.logcumsumexp(-1), x.clone().exp_()")
+    calls = "x.tanh(), x.logcumsumexp(-1), x.clone().exp_(), torch.tensor([1], device=x.device)"
+    model = write_model(tmp_path, "model", f"return {calls}")
     done = opcov("coverage", model, "--mode", "eager", "--json", "--out", tmp_path)
     (found,) = json.loads(done.stdout)["coverage"]
     ops = {row["op"]: (row["support"], row["seen"]) for row in found["ops"]}
     assert ops["aten.tanh"] == ("lowered", "right")
     assert ops["aten.logcumsumexp"] == ("lowered", "fails")
     assert ops["aten.exp_"] == ("absent", "fails")
+    assert ops["torch.tensor"] == ("unknown", "right")
     assert ops["aten.cos"] == ("lowered", "never run")
     unreached = {row["op"] for row in found["unreached"]}
     assert "aten.cos" in unreached and "aten.logcumsumexp" not in unreached

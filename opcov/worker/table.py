@@ -28,6 +28,9 @@ def table(adapter: Adapter, ops: Iterable[str]) -> Table:
         for op, overloads in core.items()
     }
     for op in set(ops).difference(core):
+        support[op] = "unknown"
+        if op.startswith("torch."):
+            continue
         with contextlib.suppress(operations.UnknownOperation, ValueError):
             packet: Any = operations.resolve(op)
             overloads = [getattr(packet, name) for name in packet.overloads()]
