@@ -92,9 +92,8 @@ def coverage(
     else:
         print("\n\n".join(map(coverage_report.as_text, found)))
         print(
-            printable(
-                f"\nEvery op is in {out / 'coverage.csv'}, and unreached.csv has those lowerings."
-            )
+            f"\nEvery op is in {printable(str(out / 'coverage.csv'))}, "
+            "and unreached.csv has those lowerings."
         )
 
 

@@ -101,3 +101,8 @@ def test_a_bound_from_the_end_stays_within_its_reduced_axis(start):
         return op(x, dim, first, *rest)
 
     assert check_case(cpu_backend(slice=strict), case).reduced
+
+
+def test_a_negative_dim_is_no_bound():
+    (case,) = cases_of(lambda x: x.transpose(-4, -1), torch.randn(12, 12, 12, 12))
+    assert reduction.reduced(case, budget=64).call.args == case.call.args

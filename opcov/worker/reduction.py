@@ -133,7 +133,7 @@ def _resized(case: Case, lengths: Mapping[int, int], wraps: bool, with_values: b
         if value < 0 and in_view and -value in lengths:
             return -lengths[-value]
         # Not every backend clamps a bound that is counted from the end and lies before the start.
-        if value < -shortest and in_view and -value not in unchanged:
+        if value < -max(shortest, _SHORT) and in_view and -value not in unchanged:
             return -max(shortest // 2, 1)
         is_index = wraps and in_view and value > 0 and value not in unchanged
         return lengths.get(value, value % shortest if is_index else value)
