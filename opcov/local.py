@@ -32,7 +32,7 @@ class LocalWorkers(Pool):
         try:
             # Workers are killed, so they cannot remove their own temporary files.
             variables = spec.environment() | dict.fromkeys(
-                ("TMPDIR", "OPCOV_SCRATCH"), str(scratch.absolute())
+                ("TMPDIR", "OPCOV_SCRATCH"), str(scratch)
             )
             self._server.execute(spec.python, variables, *handler)
         except OSError as error:
