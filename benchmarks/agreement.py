@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-from opcov.environments import BackendSpec, resolve_backend
-from opcov.options import Options
 from opcov.pipeline import run_check
-from opcov.tracers.libraries import load_library_model
+from opcov.records.options import Options
+from opcov.runtime.environments import BackendSpec, resolve_backend
+from opcov.tracers.loading.libraries import load_library_model
 from opcov.tracers.messages import Target
 from opcov.tracers.targets import resolve
 

@@ -18,12 +18,13 @@ from pathlib import Path
 
 from planting import JUDGES, Planting, Tally
 
-from opcov.files import scratch_folder
-from opcov.options import Options
-from opcov.pool import Limits, Lost, Pool, Server
-from opcov.records import MODES, Case
-from opcov.reports.progress import progress
-from opcov.tracefile import read_trace
+from opcov.formats.files import scratch_folder
+from opcov.formats.tracefile import read_trace
+from opcov.records.cases import Case
+from opcov.records.modes import MODES
+from opcov.records.options import Options
+from opcov.runtime.pool import Limits, Lost, Pool, Server
+from opcov.runtime.progress import progress
 from opcov.tracers.targets import starter_files
 
 CASES_PER_LOWERING = 10

@@ -6,7 +6,7 @@ from typing import Any
 
 from opcov.worker.backend import Backend
 from opcov.worker.jobs import Checker
-from opcov.worker.reduction import reduced
+from opcov.worker.judge.reduction import reduced
 from opcov.worker.trial import Trial
 
 

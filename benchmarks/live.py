@@ -64,7 +64,7 @@ def main(backend: str, path: str) -> dict[str, Any]:
 def _load(path: str) -> Any:
     if path.endswith(".pt"):
         return torch.load(path, weights_only=False)
-    from opcov.tracers.libraries import LOADERS
+    from opcov.tracers.loading.libraries import LOADERS
 
     library, _, name = path.partition(":")
     model = LOADERS[library](name, False)

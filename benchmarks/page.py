@@ -17,8 +17,8 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from opcov import Run
-from opcov.planning import with_rankings
-from opcov.runfile import Row, read_run
+from opcov.formats.runfile import Row, read_run
+from opcov.results.planning import with_rankings
 
 MODELS, CASES, OPS = 1000, 200_000, 250
 

@@ -10,7 +10,7 @@ import torch
 from opcov.calls import recipes
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import invoke, store
-from opcov.records import Case
+from opcov.records.cases import Case
 from opcov.worker.jobs import Checker
 
 

@@ -12,12 +12,14 @@ from faults import REWRITES, Change, faults_for
 
 from opcov.backends.torchax import Torchax
 from opcov.calls.operations import name_of
-from opcov.records import FAILURES, Case, Lowering, Settings, Verdict
+from opcov.records.backends import Settings
+from opcov.records.cases import Case
+from opcov.records.verdicts import FAILURES, Lowering, Verdict
 from opcov.worker.backend import Backend
-from opcov.worker.reference import Reference, Values
-from opcov.worker.structure import NARROWED, unequal
+from opcov.worker.judge.reference import Reference, Values
+from opcov.worker.judge.structure import NARROWED, unequal
+from opcov.worker.judge.verdicts import check_case
 from opcov.worker.trial import Trial
-from opcov.worker.verdicts import check_case
 
 JUDGES = ("opcov", "assert_close", "atol 1e-3")
 # An unchanged lowering that raises, or is further than this from float64, is really broken.

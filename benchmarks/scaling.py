@@ -13,8 +13,9 @@ import torch
 from measuring import measured, opcov
 
 from opcov.calls import recipes
-from opcov.records import Call, Case, Recording, Trace, Use
-from opcov.tracefile import write_trace
+from opcov.formats.tracefile import write_trace
+from opcov.records.cases import Call, Case
+from opcov.records.traces import Recording, Trace, Use
 
 _OPS = ("torch.tanh", "torch.sum", "torch.nn.functional.relu", "torch.exp")
 

@@ -20,12 +20,12 @@ from pathlib import Path
 from agreement import run_live
 from measuring import Cost, measured, opcov
 
-from opcov.checking import cases_of, in_batches
-from opcov.environments import BackendSpec, resolve_backend
-from opcov.options import Options
-from opcov.pool import Limits, Pool, Server
-from opcov.selection import as_checked
-from opcov.tracefile import read_trace
+from opcov.checking.checker import cases_of, in_batches
+from opcov.checking.selection import as_checked
+from opcov.formats.tracefile import read_trace
+from opcov.records.options import Options
+from opcov.runtime.environments import BackendSpec, resolve_backend
+from opcov.runtime.pool import Limits, Pool, Server
 
 MODELS = """
     torchvision:resnet18 torchvision:mobilenet_v3_small torchvision:squeezenet1_1

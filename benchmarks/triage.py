@@ -13,11 +13,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from opcov.checking import cases_of
-from opcov.environments import resolve_backend
-from opcov.pool import Limits, Lost, Pool, Server
-from opcov.records import Settings
-from opcov.runfile import read_run
+from opcov.checking.checker import cases_of
+from opcov.formats.runfile import read_run
+from opcov.records.backends import Settings
+from opcov.runtime.environments import resolve_backend
+from opcov.runtime.pool import Limits, Lost, Pool, Server
 from opcov.tracers.targets import resolve
 
 DRAWN = 100

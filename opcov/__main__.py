@@ -1,3 +1,3 @@
-from opcov.cli import main
+from opcov.cli.app import main
 
 main()

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from opcov.environments import resolve_backends
 from opcov.errors import OpcovError
-from opcov.options import TIMEOUT, Options, parse_dtype, parse_modes
 from opcov.pipeline import run_check
-from opcov.records import MODES, Settings
+from opcov.records.backends import Settings
+from opcov.records.modes import MODES
+from opcov.records.options import TIMEOUT, Options, parse_dtype, parse_modes
 from opcov.run import Run
+from opcov.runtime.environments import resolve_backends
 from opcov.tracers.job import Tracer
-from opcov.tracers.loaders import as_model
+from opcov.tracers.loading.loaders import as_model
 from opcov.tracers.messages import Target
 
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from opcov import selection
-from opcov.checking import BackendChecker
-from opcov.environments import BackendSpec
+from opcov.checking import selection
+from opcov.checking.checker import BackendChecker
+from opcov.checking.tracing import Traced, trace_models
 from opcov.errors import OpcovError
-from opcov.files import scratch_folder
-from opcov.options import Options
-from opcov.planning import with_rankings
-from opcov.records import Trace
-from opcov.server import Handler
-from opcov.summary import summarise
+from opcov.formats.files import scratch_folder
+from opcov.records.options import Options
+from opcov.records.traces import Trace
+from opcov.results.planning import with_rankings
+from opcov.results.summary import summarise
+from opcov.runtime.environments import BackendSpec
+from opcov.runtime.server import Handler
 from opcov.tracers.messages import Target
 from opcov.tracers.targets import name_of
-from opcov.tracing import Traced, trace_models
 
 Models = Sequence[Target | Trace]
 

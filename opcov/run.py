@@ -9,12 +9,13 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
-from opcov import planning, runfile
 from opcov.errors import OpcovError, suggestion
-from opcov.files import prepare_folder, write_atomically
+from opcov.formats import runfile
+from opcov.formats.files import prepare_folder, write_atomically
+from opcov.formats.weights import check_weights
 from opcov.reports import guides, ledger, page, tables, terminal, workaround
 from opcov.reports.layout import WORKAROUND, Layout
-from opcov.weights import check_weights
+from opcov.results import planning
 
 
 class Run:

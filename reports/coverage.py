@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from opcov.errors import printable
-from opcov.runfile import Row
+from opcov.formats.runfile import Row
 
 _SUPPORT = ("lowered", "decomposed", "falling back", "absent", "unknown")
 _SEEN = ("right", "fails", "never run")

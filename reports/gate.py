@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from opcov.errors import printable
 from opcov.gating.changes import Change
 from opcov.gating.result import Result
-from opcov.records import State
+from opcov.records.verdicts import State
 from opcov.reports.guides import block, code
 
 Quote = Callable[[str], str]

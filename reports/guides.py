@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from opcov.errors import printable
+from opcov.formats.runfile import Row
 from opcov.reports.layout import WORKAROUND, Layout
-from opcov.runfile import Row
 
 _NAMED = 8
 _ALIASING = (

@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from functools import cached_property
 
-from opcov.files import file_stem, short_hash
-from opcov.runfile import Row
+from opcov.formats.files import file_stem, short_hash
+from opcov.formats.runfile import Row
 
 WORKAROUND = "workaround.py"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from opcov.runfile import Row
+from opcov.formats.runfile import Row
 
 
 def table(traces: Sequence[Row]) -> pd.DataFrame:

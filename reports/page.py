@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 import jinja2
 
+from opcov.formats.runfile import Row, by_view
 from opcov.reports import ledger
 from opcov.reports.layout import Layout
-from opcov.runfile import Row, by_view
 
 _ASSETS = files("opcov.reports")
 # For each op, the page holds its failing cases and this many of those nearest their tolerance.

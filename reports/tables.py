@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from opcov.records import Outcome
+from opcov.records.verdicts import Outcome
 
 Document = Mapping[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from opcov.errors import printable
+from opcov.formats.runfile import Row, by_view
 from opcov.reports import ledger
-from opcov.runfile import Row, by_view
 
 _MODEL_ROWS = 12
 _RANKING_ROWS = 12

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from opcov.formats.runfile import Row, read_run
 from opcov.reports.guides import code
-from opcov.runfile import Row, read_run
 
 SAMPLES = 6
 _WIDTH = 110

@@ -5,12 +5,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from opcov.files import scratch_folder
-from opcov.options import Options
-from opcov.tracefile import write_trace
+from opcov.checking.tracing import trace_models
+from opcov.formats.files import scratch_folder
+from opcov.formats.tracefile import write_trace
+from opcov.records.options import Options
+from opcov.tracers.loading.weights import NOTE
 from opcov.tracers.messages import STARTER, Target
-from opcov.tracers.weights import NOTE
-from opcov.tracing import trace_models
 
 MODELS = Path(__file__).with_name("starter_models.py")
 FOLDER = Path(__file__).parent.parent / "tracers" / STARTER

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from opcov.formats.runfile import Row, by_view, read_run
 from opcov.reports import ledger
-from opcov.runfile import Row, by_view, read_run
 
 _STATUSES = ("ready", "blocked", "incomplete", "untraced")
 _FIXES = 8

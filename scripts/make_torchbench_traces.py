@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from opcov.files import scratch_folder
-from opcov.options import Options
-from opcov.tracefile import write_trace
+from opcov.checking.tracing import each_traced
+from opcov.formats.files import scratch_folder
+from opcov.formats.tracefile import write_trace
+from opcov.records.options import Options
 from opcov.tracers import targets
-from opcov.tracing import each_traced
 
 BUNDLE = Path(__file__).parent.parent / "tracers" / "torchbench" / "traces"
 

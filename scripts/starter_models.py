@@ -8,10 +8,10 @@ import torch
 import torchaudio
 import transformers
 
-from opcov.tracers.libraries import load_library_model, transformers_inputs
-from opcov.tracers.loaders import Model
+from opcov.tracers.loading.libraries import load_library_model, transformers_inputs
+from opcov.tracers.loading.loaders import Model
+from opcov.tracers.loading.weights import make_revealing
 from opcov.tracers.messages import Target
-from opcov.tracers.weights import make_revealing
 
 Built = tuple[torch.nn.Module, tuple[object, ...], dict[str, object]]
 

@@ -11,11 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcov.backends.base import Adapter
-from opcov.records import Settings
-from opcov.tracers.dedupe import dedupe
-from opcov.tracers.eager import record_eager
+from opcov.records.backends import Settings
+from opcov.tracers.cases.dedupe import dedupe
+from opcov.tracers.recording.eager import record_eager
 from opcov.worker.backend import Backend
-from opcov.worker.verdicts import check_case
+from opcov.worker.judge.verdicts import check_case
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"

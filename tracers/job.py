@@ -16,14 +16,14 @@ import torch._dynamo
 import torch.export._trace
 
 from opcov.errors import OpcovError, one_line
-from opcov.records import Recording, Trace
-from opcov.tracers import opinfo
-from opcov.tracers.dedupe import dedupe
-from opcov.tracers.libraries import load_library_model
-from opcov.tracers.loaders import Model, load_python
+from opcov.records.traces import Recording, Trace
+from opcov.tracers.cases.dedupe import dedupe
+from opcov.tracers.loading import opinfo
+from opcov.tracers.loading.libraries import load_library_model
+from opcov.tracers.loading.loaders import Model, load_python
 from opcov.tracers.messages import LIBRARIES, OPINFO, TORCHBENCH, Job, Progress
-from opcov.tracers.recorders import ModelRecorder, ProgramRecorder
-from opcov.tracers.sites import source_line
+from opcov.tracers.recording.recorders import ModelRecorder, ProgramRecorder
+from opcov.tracers.recording.sites import source_line
 from opcov.tracers.torchbench.loader import load_torchbench_model
 
 _LIBRARY_NAMES = (

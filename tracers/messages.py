@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opcov.errors import suggestion
-from opcov.records import Recording, Trace
+from opcov.records.traces import Recording, Trace
 
 STARTER = "starter"
 TORCHBENCH = "torchbench"

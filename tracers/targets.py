@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from opcov.errors import OpcovError, suggestion
-from opcov.records import Trace
-from opcov.tracefile import read_trace
+from opcov.formats.tracefile import read_trace
+from opcov.records.traces import Trace
 from opcov.tracers.messages import (
     LIBRARIES,
     OPINFO,
@@ -99,7 +99,7 @@ def _matching(pattern: str, names: Collection[str], what: str) -> list[str]:
 
 @functools.cache
 def _opinfo_names() -> list[str]:
-    command = [sys.executable, "-m", "opcov.tracers.opinfo"]
+    command = [sys.executable, "-m", "opcov.tracers.loading.opinfo"]
     listing = subprocess.run(command, capture_output=True, text=True)
     if listing.returncode:
         raise OpcovError(

@@ -16,9 +16,11 @@ from opcov.backends import DEVICE_PREFIX, cures, fingerprint
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
 from opcov.calls.operations import resolve
-from opcov.messages import Code
-from opcov.names import without_overload
-from opcov.records import Cure, Lowering, Settings
+from opcov.records.backends import Settings
+from opcov.records.guidance import Cure
+from opcov.records.jobs import Code
+from opcov.records.names import without_overload
+from opcov.records.verdicts import Lowering
 
 _NO_KERNEL = re.compile(r"(?:Could not run|The operator) '(\w+::[\w.]+)'")
 _COMPOSITE = (

@@ -14,9 +14,10 @@ from torch_xla.debug import metrics
 
 from opcov.backends import fingerprint
 from opcov.backends.base import Adapter, Dialect, Evidence
-from opcov.messages import Code
-from opcov.names import base_name, without_overload
-from opcov.records import Lowering, Settings
+from opcov.records.backends import Settings
+from opcov.records.jobs import Code
+from opcov.records.names import base_name, without_overload
+from opcov.records.verdicts import Lowering
 
 # Counted for every in-place call and every scalar read.
 _BOOKKEEPING = ("xla::_propagate_xla_data", "aten::_local_scalar_dense")

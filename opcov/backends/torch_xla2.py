@@ -3,7 +3,7 @@
 import os
 
 from opcov.backends.torchax import Torchax
-from opcov.records import Settings
+from opcov.records.backends import Settings
 
 
 class TorchXla2(Torchax):

@@ -19,9 +19,11 @@ from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
 from opcov.calls import gradients, operations
 from opcov.calls.arguments import constant
 from opcov.calls.labels import label
-from opcov.messages import Code
-from opcov.names import base_name
-from opcov.records import Cure, Kind, Lowering, Settings
+from opcov.records.backends import Settings
+from opcov.records.guidance import Cure
+from opcov.records.jobs import Code
+from opcov.records.names import base_name
+from opcov.records.verdicts import Kind, Lowering
 
 _NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
 # Each compiled program holds memory and several memory mappings, of which a process has 65,530.

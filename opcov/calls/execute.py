@@ -12,7 +12,7 @@ from opcov.calls import batching, gradients
 from opcov.calls.arguments import Devices, constant, decode, rewrite, tensors_in
 from opcov.calls.operations import resolve
 from opcov.calls.oplog import OpLog
-from opcov.records import Call
+from opcov.records.cases import Call
 
 
 def invoke(call: Call, slots: Mapping[int, Any], devices: Devices, seed: int = 0) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from opcov.records import Call
+from opcov.records.cases import Call
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[..., list[torch.Tensor]]

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from opcov.records import Call, Site
+from opcov.records.cases import Call
+from opcov.records.traces import Site
 
 
 @dataclass

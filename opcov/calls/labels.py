@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from opcov.calls.oplog import UNINITIALISED, Dispatch
-from opcov.names import base_name, without_overload
+from opcov.records.names import base_name, without_overload
 
 _PREFIXED = ("linalg", "fft", "special")
 # A call that dispatches to more distinct ops than this is not any one of them.

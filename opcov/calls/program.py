@@ -9,8 +9,8 @@ from torch import fx
 
 from opcov.calls import operations
 from opcov.calls.arguments import Devices, decode, rewrite
-from opcov.names import base_name
-from opcov.records import Call
+from opcov.records.cases import Call
+from opcov.records.names import base_name
 
 
 def is_expressible(call: Call) -> bool:

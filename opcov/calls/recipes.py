@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from opcov.calls.arguments import Unsupported, constant, short_name
-from opcov.records import TensorSpec
+from opcov.records.cases import TensorSpec
 
 # Ops whose inputs have a structure that a sketch would lose, though the CPU may not complain:
 # symmetric, triangular or well-conditioned matrices, sorted sequences, boxes, repeated values.

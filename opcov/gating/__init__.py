@@ -1,1 +1,4 @@
-"""The gate: baselines, what has changed since one, and whether that may be merged."""
+"""Whether a change to a backend may be merged. It sets one build's verdicts against a baseline or
+another build, runs what differs again, and sorts the differences into regressions and
+improvements.
+"""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from opcov.records import FAILURES, Case, State, Verdict
+from opcov.records.cases import Case
+from opcov.records.verdicts import FAILURES, State, Verdict
 
 OK = State()
 Kind = Literal[

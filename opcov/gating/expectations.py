@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from opcov.gating.baseline import Baseline
+from opcov.checking.tracing import recorded_mode
+from opcov.formats.baseline import Baseline
 from opcov.gating.changes import OK, Expected, by_id, by_op, by_outline
-from opcov.records import Recording, State
-from opcov.tracing import recorded_mode
+from opcov.records.traces import Recording
+from opcov.records.verdicts import State
 
 
 class Expectations:

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from opcov import selection
-from opcov.checking import BackendChecker, cases_of
+from opcov.checking import selection
+from opcov.checking.checker import BackendChecker, cases_of
+from opcov.formats.baseline import Baseline, Entry, Key
 from opcov.gating import pins
-from opcov.gating.baseline import Baseline, Entry, Key
 from opcov.gating.changes import OK, Change, compare
 from opcov.gating.expectations import Expectations
-from opcov.options import Options
-from opcov.records import FAILURES, Case, Recording, Trace, Use, Verdict
+from opcov.records.cases import Case
+from opcov.records.options import Options
+from opcov.records.traces import Recording, Trace, Use
+from opcov.records.verdicts import FAILURES, Verdict
 
 
 class Models:

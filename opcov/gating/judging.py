@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opcov.errors import OpcovError
+from opcov.formats.baseline import Baseline
 from opcov.gating import gate
-from opcov.gating.baseline import Baseline
 from opcov.gating.changes import Change
 from opcov.gating.gate import Comparison, Models, Side
 from opcov.gating.result import Result
-from opcov.options import Options
-from opcov.records import FAILURES
+from opcov.records.options import Options
+from opcov.records.verdicts import FAILURES
 from opcov.reports import gate as reports
 from opcov.reports.layout import repro_file
 

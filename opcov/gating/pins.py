@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from opcov.errors import OpcovError
-from opcov.files import file_stem, prepare_folder
-from opcov.gating.baseline import Pin
-from opcov.records import Trace
-from opcov.tracefile import read_trace, write_trace
+from opcov.formats.baseline import Pin
+from opcov.formats.files import file_stem, prepare_folder
+from opcov.formats.tracefile import read_trace, write_trace
+from opcov.records.traces import Trace
 from opcov.tracers.targets import bundled_files
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from opcov.errors import OpcovError
+from opcov.formats.baseline import Baseline, with_remarks, write_baseline
 from opcov.gating import pins, remembered
-from opcov.gating.baseline import Baseline, with_remarks, write_baseline
 from opcov.gating.gate import Models, Side
-from opcov.options import Options
-from opcov.records import Trace
+from opcov.records.options import Options
+from opcov.records.traces import Trace
 
 
 def record(

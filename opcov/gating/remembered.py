@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from opcov.errors import OpcovError
-from opcov.gating.baseline import Baseline
-from opcov.options import Options, parse_dtype
-from opcov.records import ALL_MODES, MODES, Settings
+from opcov.formats.baseline import Baseline
+from opcov.records.backends import Settings
+from opcov.records.modes import ALL_MODES, MODES
+from opcov.records.options import Options, parse_dtype
 
 _NAMES = ("dtype", "full-size", "import", "matmul-precision", "op", "probe", "samples", "x64")
 

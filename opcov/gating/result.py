@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from opcov.gating.changes import REGRESSIONS, Change
-from opcov.records import BackendInfo, Explanation
+from opcov.records.backends import BackendInfo
+from opcov.records.guidance import Explanation
 
 
 @dataclass

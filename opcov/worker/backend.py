@@ -14,8 +14,9 @@ from opcov.calls.execute import as_function, invoke, run_on_cpu, store
 from opcov.calls.graph import Graph
 from opcov.calls.operations import resolve
 from opcov.calls.program import ProgramBuilder, is_expressible
-from opcov.messages import Stage
-from opcov.records import Call, Lowering
+from opcov.records.cases import Call
+from opcov.records.jobs import Stage
+from opcov.records.verdicts import Lowering
 from opcov.worker.trial import Result, Trial, densified
 
 Slots = MutableMapping[int, torch.Tensor]

@@ -16,8 +16,8 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 
 from opcov.backends.base import Adapter
 from opcov.calls.graph import Graph
-from opcov.errors import one_line
-from opcov.messages import (
+from opcov.records.backends import BackendInfo, Settings
+from opcov.records.jobs import (
     CaseJob,
     ExplainJob,
     GraphJob,
@@ -27,18 +27,14 @@ from opcov.messages import (
     SurveyJob,
     TableJob,
 )
-from opcov.records import BackendInfo, Settings, WholeModel
-from opcov.worker.assess import Uncheckable
 from opcov.worker.backend import Backend
-from opcov.worker.explain import explain, run_script
-from opcov.worker.freerun import FreeRun
-from opcov.worker.lockstep import LockStep
-from opcov.worker.probes import neighbours
-from opcov.worker.remedies import find_remedy
+from opcov.worker.explain.probes import neighbours
+from opcov.worker.explain.remedies import find_remedy
+from opcov.worker.explain.search import explain, run_script
+from opcov.worker.judge.verdicts import check_case
+from opcov.worker.replay.check import check_whole_model
 from opcov.worker.survey import survey
 from opcov.worker.table import table
-from opcov.worker.verdicts import check_case
-from opcov.worker.whole_program import check_as_program
 
 # As the user set them, before a backend adds its own.
 _INHERITED = dict(os.environ)
@@ -96,23 +92,6 @@ class Checker:
             case RemedyJob():
                 return find_remedy(backend, job, notify)
         raise TypeError(job)
-
-
-def check_whole_model(backend: Backend, graph: Graph, job: GraphJob) -> WholeModel:
-    lock_step = LockStep(backend, graph, job.bad_cases, job.bad_steps)
-    findings, interruption = lock_step.findings, None
-    try:
-        lock_step.run()
-        if drift := FreeRun(backend, graph, lock_step.plan).run():
-            findings.append(drift)
-        else:
-            findings += check_as_program(backend, graph, lock_step.plan, job.mode)
-    except Exception as error:
-        reason = str(error) if isinstance(error, Uncheckable) else one_line(error)
-        interruption = f"the replay stopped at {backend.position.op}: {reason}"
-    if findings:
-        return WholeModel("failed", interruption, tuple(findings))
-    return WholeModel("not_run" if interruption else "passed", interruption)
 
 
 def _compiler_flags() -> dict[str, str]:

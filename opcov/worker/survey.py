@@ -12,7 +12,7 @@ import torch
 import opcov
 from opcov.backends.base import Adapter
 from opcov.backends.fingerprint import digest, digest_files, files_of
-from opcov.messages import Code, Survey
+from opcov.records.jobs import Code, Survey
 
 _LIBRARIES = re.compile(r"jax|xla|tpu|torch|numpy|scipy|dtypes|flax|nvidia|triton|opt.einsum", re.I)
 _VARIABLES = re.compile(
@@ -20,15 +20,15 @@ _VARIABLES = re.compile(
 )
 # Names of cache folders, and what torch itself sets for each process.
 _IRRELEVANT = re.compile(r".*(CACHE_DIR|CACHE_PATH|_HOME)")
+# No verdict depends on these parts of opcov. Every other file counts as the judge.
+_DOWNSTREAM = ("cli", "gating", "reports", "results", "tracers")
 
 
 def survey(adapter: Adapter, code: Code | None) -> Survey | None:
     if code is None:
         return None
     own = Path(opcov.__file__).parent
-    judge = [own / "records.py", own / "names.py", own / "checking.py", own / "explaining.py"]
-    for folder in ("backends", "calls", "worker"):
-        judge += sorted(path for path in (own / folder).iterdir() if path.is_file())
+    judge = [file for file in files_of(opcov) if file.relative_to(own).parts[0] not in _DOWNSTREAM]
     plugged = (type(adapter).__module__, *adapter.settings.imports)
     packages = [sys.modules[name.partition(".")[0]] for name in plugged]
     imported = [digest_files(files_of(package)) for package in packages if package is not opcov]

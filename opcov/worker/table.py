@@ -8,8 +8,8 @@ import torch
 
 from opcov.backends.base import Adapter
 from opcov.calls import operations
-from opcov.messages import Table
-from opcov.names import without_overload
+from opcov.records.jobs import Table
+from opcov.records.names import without_overload
 
 _BEST_FIRST = ("lowered", "decomposed", "falling back", "absent")
 

@@ -9,7 +9,7 @@ import torch
 from opcov.calls import recipes
 from opcov.calls.arguments import constant, leaves, short_name, tensors_in
 from opcov.calls.execute import run_on_cpu, with_arguments
-from opcov.records import Call, Case
+from opcov.records.cases import Call, Case
 
 HALVES = (torch.float16, torch.bfloat16)
 TO_SINGLE = dict.fromkeys(HALVES, torch.float32)

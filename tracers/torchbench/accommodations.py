@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from opcov.calls.arguments import BACKEND
-from opcov.tracers import bulk
+from opcov.tracers.recording import bulk
 from opcov.tracers.torchbench.configs import CONFIGS
 
 # Weights of at least so many elements are mapped from a file, and not initialised.

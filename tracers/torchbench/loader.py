@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from opcov.calls.arguments import BACKEND
-from opcov.tracers import bulk
-from opcov.tracers.cases import Detail
-from opcov.tracers.loaders import Model, as_model
+from opcov.tracers.cases.maker import Detail
+from opcov.tracers.loading.loaders import Model, as_model
+from opcov.tracers.loading.weights import make_revealing
 from opcov.tracers.messages import Job
+from opcov.tracers.recording import bulk
 from opcov.tracers.torchbench import sandbox
 from opcov.tracers.torchbench.accommodations import Accommodations, OnCpu
 from opcov.tracers.torchbench.recipes import BATCH, Recipe, recipe_for
-from opcov.tracers.weights import make_revealing
 
 _DETAIL = Detail(family=8, index_limit=32 << 10, tried_up_to=1 << 21)
 # A Graph holds every weight, and a worker several copies of it.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opcov.errors import OpcovError
-from opcov.records import Obstacle, Trace
+from opcov.records.traces import Obstacle, Trace
 from opcov.tracers.messages import TORCHBENCH, Target
 
 PACKAGE = "torchbenchmark"

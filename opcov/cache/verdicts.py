@@ -1,0 +1,75 @@
+"""Results of earlier runs, reused only while everything behind them is unchanged."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import msgspec
+
+from opcov.cache.store import Store, digest
+from opcov.records.jobs import Survey
+from opcov.records.verdicts import Lowering, Verdict
+
+T = TypeVar("T")
+
+
+class Cache:
+    """One backend's part of the store. Without a survey, nothing is kept or found."""
+
+    def __init__(self, store: Store, survey: Survey | None) -> None:
+        self._store = store
+        self._survey = survey
+        self._anchors = survey.code.anchors if survey else {}
+        self._sources = {anchor: source for source, anchor in self._anchors.items()}
+        self._depends = functools.cache(self._digest_entries)
+
+    def verdicts(self, names: Iterable[str]) -> dict[str, Verdict]:
+        keys = {self._key(name): name for name in names} if self._survey else {}
+        found, decoder = {}, msgspec.msgpack.Decoder(Verdict)
+        for key, depends, value in self._store.get(list(keys)):
+            verdict = decoder.decode(value)
+            if depends == self._depends(verdict.asked):
+                found[keys[key]] = _with_sources(verdict, self._sources)
+        return found
+
+    def keep_verdict(self, name: str, verdict: Verdict) -> None:
+        if self._survey and verdict.repeatable:
+            value = msgspec.msgpack.encode(_with_sources(verdict, self._anchors))
+            self._store.put(self._key(name), self._depends(verdict.asked), value)
+
+    def forget(self, name: str) -> None:
+        if self._survey:
+            self._store.drop(self._key(name))
+
+    def recall(self, name: str, kind: type[T]) -> T | None:
+        """A result that any change to the backend's files outdates."""
+        if self._survey:
+            for _, depends, value in self._store.get([self._key(name)]):
+                if depends == self._survey.code.whole:
+                    return msgspec.msgpack.decode(value, type=kind)
+        return None
+
+    def keep(self, name: str, result: object) -> None:
+        if self._survey:
+            self._store.put(
+                self._key(name), self._survey.code.whole, msgspec.msgpack.encode(result)
+            )
+
+    def _key(self, name: str) -> str:
+        assert self._survey is not None
+        return digest(f"{self._survey.key} {name}")
+
+    def _digest_entries(self, asked: tuple[str, ...]) -> str:
+        assert self._survey is not None
+        return digest(repr([(key, self._survey.code.entries.get(key)) for key in asked]))
+
+
+def _with_sources(verdict: Verdict, new: Mapping[str, str]) -> Verdict:
+    """Lines move when code above them changes, so a stored verdict holds anchors in their place."""
+
+    def move(old: Lowering) -> Lowering:
+        return Lowering(old.id, old.op, new.get(old.source or "", old.source), old.kind)
+
+    causes = tuple(replace(cause, lowering=move(cause.lowering)) for cause in verdict.causes)
+    return replace(verdict, lowerings=tuple(map(move, verdict.lowerings)), causes=causes)

@@ -1,0 +1,286 @@
+"""Checking traced models on one backend: every distinct case, then each whole model."""
+
+import contextlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from opcov.cache.store import Store
+from opcov.cache.verdicts import Cache
+from opcov.checking.explaining import Guidance, gather
+from opcov.checking.tracing import Traced
+from opcov.checking.whole_models import WholeModelChecks
+from opcov.errors import OpcovError
+from opcov.records.backends import BackendInfo
+from opcov.records.cases import Case
+from opcov.records.jobs import (
+    BUDGET,
+    WHOLE_MODEL_BUDGET,
+    CaseJob,
+    GraphJob,
+    ProbeJob,
+    Table,
+    TableJob,
+)
+from opcov.records.options import Options
+from opcov.records.traces import Trace
+from opcov.records.verdicts import Cause, State, Verdict, WholeModel
+from opcov.runtime.cluster import ClusterWorkers
+from opcov.runtime.environments import RECIPES, BackendSpec
+from opcov.runtime.local import LocalWorkers
+from opcov.runtime.pool import Done, Lost, StartError
+from opcov.runtime.progress import progress
+
+# How many like verdicts must hold up in workers of their own.
+_ALONE = 4
+
+
+@dataclass(frozen=True)
+class Checked:
+    info: BackendInfo
+    verdicts: dict[str, Verdict]
+    # By model and mode.
+    whole_models: dict[tuple[str, str], WholeModel]
+    guidance: Guidance
+    # The cases whose verdicts came from the cache.
+    cached: frozenset[str] = frozenset()
+    # By the id of a model's case, its neighbours.
+    probes: dict[str, tuple[Case, ...]] = field(default_factory=dict)
+
+
+class BackendChecker:
+    def __init__(self, spec: BackendSpec, options: Options, scratch: Path) -> None:
+        self._spec = spec
+        self._options = options
+        self._info: BackendInfo | None = None
+        self._store = Store()
+        self.cached: set[str] = set()
+        self._pool: LocalWorkers | ClusterWorkers = (
+            ClusterWorkers(spec.text, options)
+            if options.scheduler
+            else LocalWorkers(spec, options, scratch)
+        )
+
+    def close(self) -> None:
+        self._store.close()
+        self._pool.close()
+
+    def describe(self) -> BackendInfo:
+        """Wait until the backend has started."""
+        if self._info is None:
+            with self._starting():
+                self._info = replace(self._pool.describe(), name=self._spec.label)
+        return self._info
+
+    def check(self, models: Sequence[Traced]) -> Checked:
+        info, label = self.describe(), self._spec.label
+        cases = cases_of(traced.trace for traced in models)
+        checks = WholeModelChecks(models, info.order_matters)
+        probes = self.probes(cases.values())
+        cases |= {case.id: case for found in probes.values() for case in found}
+        verdicts = self.verdicts(cases.values(), checks)
+        with self._starting():
+            wholes = checks.finish(self._pool, f"{label} whole models", verdicts)
+        guidance = self.guidance(cases, verdicts) if self._options.guides else Guidance()
+        self.rest()
+        return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
+
+    def verdicts(
+        self, cases: Iterable[Case], checks: WholeModelChecks | None = None
+    ) -> dict[str, Verdict]:
+        """Whole-model checks run between the cases, as these allow."""
+        checks = checks or WholeModelChecks((), order_matters=False)
+        owners = checks.owners
+        by_id = {case.id: case for case in cases}
+        verdicts = self._recalled(by_id, owners)
+        self.cached.update(verdicts)
+        batches = in_batches(
+            (c for c in by_id.values() if c.id not in verdicts), owners, self._options.full_size
+        )
+        is_suspect = ("wrong", "error") if self.describe().order_matters else ()
+        doubted, later = [], list[GraphJob]()
+        # Models whose cases are all known have no worker to follow, and are left for last.
+        checks.after(verdicts, verdicts)
+        with (
+            self._starting(),
+            progress(f"{self._spec.label} cases", sum(map(len, batches))) as advance,
+        ):
+            for done in self._pool.run(batches, tag=checks.tag, later=later):
+                if isinstance(done.job, GraphJob):
+                    checks.take(done)
+                    continue
+                verdict = verdicts[done.job.case.id] = _verdict(done)
+                if isinstance(done.result, Lost) and done.result.how != "timeout":
+                    doubted.append(replace(done.job, after_crash=True))
+                elif verdict.outcome in is_suspect:
+                    doubted.append(done.job)
+                else:
+                    self._keep(done.job, verdict)
+                    later += checks.after([done.job.case.id], verdicts)
+                advance()
+            # An earlier case may have damaged or filled the worker, so ask a fresh one.
+            for done in self._pool.run([[job] for job in doubted], single_use=True):
+                verdict = _verdict(done)
+                if verdict.outcome != verdicts[done.job.case.id].outcome:
+                    verdict = replace(
+                        verdict, notes=(*verdict.notes, "it failed after other cases")
+                    )
+                verdicts[done.job.case.id] = verdict
+                self._keep(done.job, verdict)
+        return verdicts
+
+    def _recalled(self, cases: Collection[str], owned: Collection[str]) -> dict[str, Verdict]:
+        def stored(ids: Iterable[str], budget: int) -> dict[str, Verdict]:
+            named = {self._name(case, budget): case for case in ids}
+            return {named[name]: found for name, found in self._cache.verdicts(named).items()}
+
+        usual = stored(cases, BUDGET).items()
+        found = {c: v for c, v in usual if c not in owned or not _is_between_budgets(v)}
+        return found | stored((c for c in cases if c in owned), WHOLE_MODEL_BUDGET)
+
+    def _keep(self, job: CaseJob, verdict: Verdict) -> None:
+        budget = job.budget if _is_between_budgets(verdict) else BUDGET
+        self._cache.keep_verdict(self._name(job.case.id, budget), verdict)
+
+    def afresh(self, cases: Iterable[Case], verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        """Run cases again in fresh workers. One that ends otherwise leaves the cache.
+
+        Each has a worker to itself, until a few with the same verdict and cause have held up so.
+        """
+        alike: dict[State, list[CaseJob]] = defaultdict(list)
+        for case in cases:
+            state = verdicts[case.id].state
+            job = CaseJob(case, state.outcome == "crash", self._options.full_size, before=state)
+            alike[state].append(job)
+        again: dict[str, Verdict] = {}
+        total = sum(map(len, alike.values()))
+        with self._starting(), progress(f"{self._spec.label} reruns", total) as advance:
+
+            def run(jobs: Iterable[CaseJob], single_use: bool) -> None:
+                for done in self._pool.run([[job] for job in jobs], single_use):
+                    verdict = again[done.job.case.id] = _verdict(done)
+                    if verdict.state != done.job.before:
+                        self._cache.forget(self._name(done.job.case.id, BUDGET))
+                    advance()
+
+            run((job for jobs in alike.values() for job in jobs[:_ALONE]), single_use=True)
+            alone, together = list[CaseJob](), list[CaseJob]()
+            for state, jobs in alike.items():
+                held = all(again[job.case.id].state == state for job in jobs[:_ALONE])
+                shares = held and not self.describe().order_matters
+                (together if shares else alone).extend(jobs[_ALONE:])
+            run(alone, single_use=True)
+            run(together, single_use=False)
+        return again
+
+    def probes(self, cases: Iterable[Case]) -> dict[str, tuple[Case, ...]]:
+        """The neighbours of the smallest case of each kind of call."""
+        found, jobs = {}, []
+        for case in _one_of_each_kind(cases) if self._options.probe else ():
+            if (known := self._cache.recall(f"probes {case.id}", tuple[Case, ...])) is None:
+                jobs.append([ProbeJob(case)])
+            found[case.id] = known or ()
+        with self._starting(), progress(f"{self._spec.label} probes", len(jobs)) as advance:
+            for done in self._pool.run(jobs):
+                if not isinstance(done.result, Lost):
+                    found[done.job.case.id] = done.result
+                    self._cache.keep(f"probes {done.job.case.id}", done.result)
+                advance()
+        return found
+
+    def guidance(
+        self, cases: Mapping[str, Case], verdicts: Mapping[str, Verdict], with_remedies: bool = True
+    ) -> Guidance:
+        with self._starting():
+            return gather(
+                self._pool,
+                f"{self._spec.label} guides",
+                cases,
+                verdicts,
+                self._cache,
+                with_remedies,
+            )
+
+    def table(self, ops: Iterable[str]) -> Table:
+        with self._starting():
+            (done,) = self._pool.run([[TableJob(tuple(ops))]])
+        if isinstance(done.result, Lost):
+            raise OpcovError(f"{self._spec.label} did not list its ops: {done.result.text}.")
+        return done.result
+
+    def rest(self) -> None:
+        """Give the workers' memory back."""
+        with self._starting():
+            self._pool.retire_idle()
+
+    @cached_property
+    def _cache(self) -> Cache:
+        self.describe()
+        with self._starting():
+            return Cache(self._store, self._pool.survey() if self._options.cache else None)
+
+    def _name(self, case: str, budget: int) -> str:
+        return f"{case} {'full' if self._options.full_size else budget}"
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except StartError as error:
+            name, python = self._spec.name, self._spec.python or "a node's interpreter"
+            way_out = f" `opcov env create {name}` builds an interpreter that works."
+            raise OpcovError(
+                f"{name} does not start under {python}: {str(error).rstrip('.')}."
+                + (way_out if name in RECIPES else "")
+            ) from None
+
+
+def cases_of(traces: Iterable[Trace]) -> dict[str, Case]:
+    recordings = (recording for trace in traces for recording in trace.modes.values())
+    return {use.case.id: use.case for recording in recordings for use in recording.uses}
+
+
+def in_batches(
+    cases: Iterable[Case], owners: Mapping[str, str], full_size: bool
+) -> list[list[CaseJob]]:
+    """Cases on equal tensors tend to compile the same program, so one worker gets them all."""
+    groups = defaultdict(list)
+    for case in cases:
+        shapes = tuple(sorted(spec.shape for spec in case.tensors))
+        budget = WHOLE_MODEL_BUDGET if case.id in owners else BUDGET
+        groups[shapes, owners.get(case.id)].append(CaseJob(case, False, full_size, budget))
+    # The largest models and cases go first, so that no worker is left alone with one at the end.
+    counts = Counter(owner for (_, owner), jobs in groups.items() for _ in jobs)
+    order = sorted(groups, key=lambda key: (-counts[key[1]], -sum(map(math.prod, key[0]))))
+    return [groups[key] for key in order]
+
+
+def _is_between_budgets(verdict: Verdict) -> bool:
+    return BUDGET < verdict.size <= WHOLE_MODEL_BUDGET
+
+
+def _one_of_each_kind(cases: Iterable[Case]) -> Iterable[Case]:
+    kinds: dict[object, Case] = {}
+    for case in sorted(
+        cases, key=lambda c: (sum(math.prod(t.shape) or math.inf for t in c.tensors), c.id)
+    ):
+        call, tensors = case.call, tuple((len(t.shape), t.dtype) for t in case.tensors)
+        if case.unchecked is None and case.reader is None and not call.vmap:
+            kinds.setdefault(
+                (call.op, len(call.args), *call.kwargs, tensors, call.jit, call.wrt), case
+            )
+    return kinds.values()
+
+
+def _verdict(done: Done) -> Verdict:
+    if not isinstance(done.result, Lost):
+        return replace(done.result, seconds=done.seconds)
+    outcome, detail, lowering = done.result.outcome, done.result.text, done.last_stage.lowering
+    verdict = next((note.verdict for note in done.notes if note.verdict), None)
+    if verdict is None and lowering is not None:
+        verdict = Verdict(outcome, detail, (Cause(lowering, outcome, detail),))
+    verdict = verdict or Verdict("unchecked", f"outside the backend, {detail}")
+    return replace(verdict, seconds=done.seconds, repeatable=False)

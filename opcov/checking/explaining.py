@@ -1,0 +1,146 @@
+"""Gathering what the guides say: a small repro for each failure, and each blocker's remedy."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from opcov.cache.verdicts import Cache
+from opcov.records.cases import Case
+from opcov.records.guidance import Explanation, Remedy
+from opcov.records.jobs import ExplainJob, RemedyJob, ReproJob, Tried
+from opcov.records.verdicts import Cause, Verdict
+from opcov.runtime.pool import Done, Lost, Workers
+from opcov.runtime.progress import progress
+
+# For each blocker: how many different calls get a repro, and how many cases a cure must pass.
+_REPROS = 3
+_CURE_CASES = 40
+# A search that keeps losing its worker is not resumed after this many steps.
+_RESUMABLE_STEPS = 60
+
+
+@dataclass(frozen=True)
+class Guidance:
+    # By blocker id and case id.
+    explanations: dict[tuple[str, str], Explanation] = field(default_factory=dict)
+    remedies: dict[str, Remedy] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """One blocker's guidance in the cache, with its explanations by case id."""
+
+    remedy: Remedy
+    explanations: dict[str, Explanation]
+
+
+def gather(
+    pool: Workers,
+    title: str,
+    cases: Mapping[str, Case],
+    verdicts: Mapping[str, Verdict],
+    cache: Cache,
+    with_remedies: bool,
+) -> Guidance:
+    failing: dict[str, list[tuple[Case, Cause]]] = defaultdict(list)
+    for case in sorted(cases.values(), key=lambda case: (_size(case), case.id)):
+        for cause in verdicts[case.id].causes:
+            failing[cause.lowering.id].append((case, cause))
+    names = {
+        key: f"guide {with_remedies} {key} {[case.id for case, _ in found]}"
+        for key, found in failing.items()
+    }
+    known = {key: cache.recall(name, _Kept) for key, name in names.items()}
+    guidance = _search(
+        pool, title, [failing[key] for key in failing if not known[key]], verdicts, with_remedies
+    )
+    for blocker, kept in known.items():
+        if kept:
+            guidance.remedies[blocker] = kept.remedy
+            guidance.explanations.update({(blocker, c): e for c, e in kept.explanations.items()})
+            continue
+        own = {case: e for (key, case), e in guidance.explanations.items() if key == blocker}
+        # A search that lost its worker might do better next time.
+        if not any("worker" in (found.obstacle or "") for found in own.values()):
+            cache.keep(names[blocker], _Kept(guidance.remedies.get(blocker, Remedy()), own))
+    return guidance
+
+
+def _search(
+    pool: Workers,
+    title: str,
+    blockers: list[list[tuple[Case, Cause]]],
+    verdicts: Mapping[str, Verdict],
+    with_remedies: bool,
+) -> Guidance:
+    batches: list[list[ExplainJob | RemedyJob]]
+    batches = [
+        [*_explain_jobs(found), *[_remedy_job(found, verdicts)] * with_remedies]
+        for found in blockers
+    ]
+    guidance = Guidance()
+    with progress(title, sum(map(len, batches))) as advance:
+        while batches:
+            again: list[list[ExplainJob | RemedyJob]] = []
+            for done in pool.run(batches):
+                if (job := _take(done, guidance)) is None:
+                    advance()
+                else:
+                    again.append([job])
+            batches = again
+    _confirm_repros(pool, guidance.explanations)
+    return guidance
+
+
+def _size(case: Case) -> float:
+    # Empty inputs make poor examples.
+    sizes = [math.prod(spec.shape) or math.inf for spec in case.tensors]
+    return sum(sizes)
+
+
+def _explain_jobs(found: list[tuple[Case, Cause]]) -> list[ExplainJob]:
+    """The smallest case of each way in which the blocker is reached."""
+    jobs: dict[tuple[str, str], ExplainJob] = {}
+    for case, cause in found:
+        # Each try at a hang would cost the whole timeout.
+        job = ExplainJob(case, cause, search=cause.verdict != "timeout")
+        jobs.setdefault((case.call.op, cause.verdict), job)
+    return list(jobs.values())[:_REPROS]
+
+
+def _remedy_job(found: list[tuple[Case, Cause]], verdicts: Mapping[str, Verdict]) -> RemedyJob:
+    # No one cure can pass a case that has two causes.
+    cases = [case for case, cause in found if len(verdicts[case.id].causes) == 1]
+    is_hang = any(cause.verdict == "timeout" for _, cause in found)
+    return RemedyJob(found[0][1], () if is_hang else tuple(cases[:_CURE_CASES]))
+
+
+def _take(done: Done, guidance: Guidance) -> ExplainJob | None:
+    """Store a job's result, or return the job that carries on after its worker was lost."""
+    job, result = done.job, done.result
+    if isinstance(job, RemedyJob):
+        found = [note for note in (*done.notes, result) if isinstance(note, Remedy)]
+        guidance.remedies[job.cause.lowering.id] = found[-1] if found else Remedy()
+        return None
+    if not isinstance(result, Lost):
+        guidance.explanations[job.cause.lowering.id, job.case.id] = result
+        return None
+    if not job.search:
+        obstacle = Explanation(obstacle=f"the worker {result.detail}")
+        guidance.explanations[job.cause.lowering.id, job.case.id] = obstacle
+        return None
+    fatal = Tried(True if job.cause.verdict == "crash" else None)
+    known = (*job.known, *(note for note in done.notes if isinstance(note, Tried)), fatal)
+    goes_on = result.how == "crash" and len(known) <= _RESUMABLE_STEPS
+    return replace(job, known=known, search=goes_on)
+
+
+def _confirm_repros(pool: Workers, explanations: dict[tuple[str, str], Explanation]) -> None:
+    """Offer only the repros that exit 1, each run in a worker that has done nothing else."""
+    jobs = [[ReproJob(found.repro, key)] for key, found in explanations.items() if found.repro]
+    for done in pool.run(jobs, single_use=True):
+        if done.result != 1:
+            how = done.result.detail if isinstance(done.result, Lost) else "did not show the fault"
+            triggers = explanations[done.job.key].triggers
+            explanations[done.job.key] = Explanation(triggers, obstacle=f"a trial script {how}")

@@ -1,0 +1,260 @@
+"""The command line. Commands import what they need when they run, to keep `--help` quick."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opcov import __version__
+from opcov.cli import flags
+from opcov.errors import OpcovError, printable
+from opcov.records.options import TIMEOUT, TRACE_TIMEOUT
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+env_app = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Manage backend interpreters."
+)
+app.add_typer(env_app, name="env")
+
+_OUT = Path("opcov-out")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opcov {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find the operators that stop real models on a PyTorch backend, and which to fix first."""
+
+
+@app.command()
+def check(
+    context: typer.Context,
+    targets: flags.Targets = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    out: flags.Out = _OUT,
+    as_json: flags.Json = False,
+    op: flags.Ops = None,
+    probe: flags.Probe = False,
+    x64: flags.X64 = False,
+    matmul_precision: flags.MatmulPrecision = None,
+    imports: flags.Imports = None,
+    whole_model: Annotated[bool, typer.Option(help="Also replay each model as a whole.")] = True,
+    guides: flags.Guides = True,
+    weights: flags.Weights = None,
+    xla_source: flags.XlaSource = None,
+    pretrained: flags.Pretrained = False,
+    samples: flags.Samples = None,
+    torchbench: flags.Torchbench = None,
+    torchbench_python: flags.TorchbenchPython = None,
+    full_size: flags.FullSize = False,
+    cache: flags.Cache = True,
+    shard: flags.Shard = None,
+    scheduler: flags.Scheduler = None,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = TIMEOUT,
+    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
+    memory: flags.Memory = None,
+) -> None:
+    """Check every call of some models on a backend, and rank what blocks them."""
+    from opcov.cli import commands
+
+    options = flags.as_options(context.params)
+    commands.check(targets or [], backend or [], options, out, as_json, weights, xla_source)
+
+
+@app.command()
+def gate(
+    context: typer.Context,
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TARGET]...", help="As for check. Default: the baseline's."),
+    ] = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="What to expect.")] = None,
+    update: Annotated[bool, typer.Option("--update", help="Record the baseline.")] = False,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="BACKEND@PYTHON", help="Expect what this other build does."),
+    ] = None,
+    allow_stale: Annotated[
+        bool, typer.Option("--allow-stale", help="Only warn of a known failure that now passes.")
+    ] = False,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    out: flags.Out = _OUT,
+    op: flags.Ops = None,
+    probe: flags.Probe = False,
+    x64: flags.X64 = False,
+    matmul_precision: flags.MatmulPrecision = None,
+    imports: flags.Imports = None,
+    guides: flags.Guides = True,
+    samples: flags.Samples = None,
+    torchbench: flags.Torchbench = None,
+    torchbench_python: flags.TorchbenchPython = None,
+    full_size: flags.FullSize = False,
+    cache: flags.Cache = True,
+    shard: flags.Shard = None,
+    scheduler: flags.Scheduler = None,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = TIMEOUT,
+    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
+    memory: flags.Memory = None,
+) -> None:
+    """Exit 1 if a backend is worse than its baseline, or the baseline is stale."""
+    from opcov.cli.gate import Request, run_gate
+
+    options = flags.as_options({**context.params, "whole_model": False})
+    asked = (targets or [], backend or [], options.modes if mode else (), options, out)
+    if not run_gate(Request(*asked, baseline, update, against, allow_stale, markdown, junit)):
+        raise typer.Exit(1)
+
+
+@app.command()
+def coverage(
+    context: typer.Context,
+    targets: flags.Targets = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    out: flags.Out = _OUT,
+    as_json: flags.Json = False,
+    x64: flags.X64 = False,
+    imports: flags.Imports = None,
+    samples: flags.Samples = None,
+    cache: flags.Cache = True,
+    scheduler: flags.Scheduler = None,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = TIMEOUT,
+    memory: flags.Memory = None,
+) -> None:
+    """List how a backend provides each op, and whether it was seen to be right."""
+    from opcov.cli import commands
+
+    options = flags.as_options({**context.params, "whole_model": False})
+    commands.coverage(targets or [], backend or [], options, out, as_json)
+
+
+@app.command()
+def trace(
+    context: typer.Context,
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=flags.TARGETS)],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the traces.")],
+    mode: flags.Modes = None,
+    dtype: flags.Dtype = None,
+    pretrained: flags.Pretrained = False,
+    samples: flags.Samples = None,
+    torchbench: flags.Torchbench = None,
+    torchbench_python: flags.TorchbenchPython = None,
+    workers: flags.Workers = None,
+    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
+    memory: flags.Memory = None,
+) -> None:
+    """Store traces to check later or elsewhere. They can hold small weights and token ids."""
+    from opcov.cli import commands
+
+    commands.trace(targets, flags.as_options({**context.params, "whole_model": False}), out)
+
+
+@app.command()
+def merge(
+    shards: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Each shard's output.")],
+    out: flags.Out = _OUT,
+) -> None:
+    """Join the shards of a check into one run."""
+    from opcov.cli import stored
+
+    stored.merge(shards, out)
+
+
+@app.command()
+def guide(model: str, run: flags.StoredRun = _OUT) -> None:
+    """Show what to fix for one model, in order."""
+    from opcov.cli import stored
+
+    stored.guide(model, run)
+
+
+@app.command()
+def report(
+    run: flags.StoredRun = _OUT, weights: flags.Weights = None, xla_source: flags.XlaSource = None
+) -> None:
+    """Write a stored run's page, tables and guides again. No backend is needed."""
+    from opcov.cli import stored
+
+    stored.report(run, weights, xla_source)
+
+
+@app.command()
+def whatif(
+    ops: Annotated[list[str], typer.Argument(metavar="OP...", help="Op names or globs.")],
+    run: flags.StoredRun = _OUT,
+) -> None:
+    """Show which models would run if these ops were fixed."""
+    from opcov.cli import stored
+
+    stored.what_if(ops, run)
+
+
+@app.command()
+def diff(
+    run_a: Annotated[str, typer.Argument(help="An output folder, or FOLDER:BACKEND.")],
+    run_b: Annotated[str, typer.Argument(help="The same, for the later side.")],
+) -> None:
+    """Show what was fixed and broken between two runs or two backends."""
+    from opcov.cli import stored
+
+    stored.diff(run_a, run_b)
+
+
+@app.command()
+def backends() -> None:
+    """List the backends and the interpreter that each would run under."""
+    from opcov.cli import commands
+
+    commands.list_backends()
+
+
+@app.command()
+def models() -> None:
+    """List the bundled traces and the other forms of target."""
+    from opcov.cli import commands
+
+    commands.list_models()
+
+
+@env_app.command()
+def create(name: Annotated[str, typer.Argument(help="torchax, torch_xla2 or torch_xla.")]) -> None:
+    """Build an interpreter with the tested versions of a backend."""
+    from opcov.runtime.environments import create_environment
+
+    print(create_environment(name))
+
+
+def main() -> None:
+    # Leave by the same orderly path as Ctrl-C, which removes scratch files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="opcov")
+    except OpcovError as error:
+        print(f"opcov: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,28 @@
+"""How a backend is set up, and what it says of itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Backend settings. The defaults leave the backend as its environment sets it."""
+
+    x64: bool = False
+    matmul_precision: str | None = None
+    # Modules to import before the backend starts.
+    imports: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    version: str
+    folder: str
+    commit: str | None
+    python: str
+    platform: str
+    libraries: dict[str, str]
+    settings: dict[str, Any]
+    # Whether what a worker ran before can change a result.
+    order_matters: bool = False

@@ -1,0 +1,122 @@
+"""What the main process and a backend's workers say to each other. Standard library only."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opcov.records.cases import Case
+from opcov.records.traces import Site
+from opcov.records.verdicts import Cause, Lowering, State, Verdict
+
+# Elements of a call's inputs and outputs together, above which it runs at a reduced size.
+BUDGET = 1 << 20
+# The same before a whole-model check, which would compile the call at its own size anyway.
+WHOLE_MODEL_BUDGET = 1 << 23
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a worker is about to do, so that a crash or a hang can be put down to it."""
+
+    # None while opcov's own code or the CPU reference runs.
+    lowering: Lowering | None = None
+    # In a whole-model check, the step at hand.
+    step: int | None = None
+    op: str = ""
+    site: Site = field(default_factory=Site)
+    # A failure that stands even if the worker is lost while looking for its exact cause.
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class CaseJob:
+    case: Case
+    after_crash: bool = False
+    full_size: bool = False
+    budget: int = BUDGET
+    # What an earlier run gave. A reduced run that gives the same needs no other at full size.
+    before: State | None = None
+
+
+@dataclass(frozen=True)
+class ProbeJob:
+    case: Case
+
+
+@dataclass(frozen=True)
+class SurveyJob:
+    pass
+
+
+@dataclass(frozen=True)
+class Code:
+    """Digests of a backend's code."""
+
+    # What any call may depend on, and all of it down to the comments.
+    core: str
+    whole: str
+    # For each key of the table of lowerings, the code that only this entry leads to.
+    entries: dict[str, str] = field(default_factory=dict)
+    # For the `file:line` of each function, a name that edits elsewhere leave alone.
+    anchors: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Survey:
+    # Covers all that a verdict rests on but its case and the table's entries.
+    key: str
+    # Equal on machines that have the same opcov, libraries, settings and backend.
+    build: str
+    code: Code
+    # The files and folders that all of this was read from.
+    paths: tuple[bytes, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class TableJob:
+    """Asks how the backend provides these ops and the Core ATen ones."""
+
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    core: tuple[str, ...]
+    support: dict[str, str]
+    lowerings: tuple[Lowering, ...]
+
+
+@dataclass(frozen=True)
+class GraphJob:
+    path: Path
+    # Cases and steps that are known to fail, and so run on the CPU.
+    bad_cases: frozenset[str]
+    bad_steps: frozenset[int] = frozenset()
+    mode: str = "eager"
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One step of the search for a trigger: whether a variation fails. None if it tells nothing."""
+
+    fails: bool | None
+
+
+@dataclass(frozen=True)
+class ExplainJob:
+    case: Case
+    cause: Cause
+    # The first steps of the search, from workers that did not live to finish it.
+    known: tuple[Tried, ...] = ()
+    search: bool = True
+
+
+@dataclass(frozen=True)
+class ReproJob:
+    script: str
+    key: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class RemedyJob:
+    cause: Cause
+    cases: tuple[Case, ...]

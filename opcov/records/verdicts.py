@@ -1,0 +1,89 @@
+"""What the judge says of a case or a whole model, and whom it blames."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from opcov.records.traces import Site
+
+Outcome = Literal[
+    "ok", "fallback", "imprecise", "unchecked", "missing", "error", "wrong", "crash", "timeout"
+]
+FAILURES: tuple[Outcome, ...] = ("missing", "error", "wrong", "crash", "timeout")
+Kind = Literal["lowering", "override", "aliasing", "placement"]
+# The id of the one blocker behind every failure that 64-bit types would cure.
+NARROWING = "narrowing"
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A piece of the backend that implements a call."""
+
+    id: str
+    op: str
+    source: str | None = None
+    kind: Kind = "lowering"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The piece of the backend behind a failure. Equal ids are one blocker."""
+
+    lowering: Lowering
+    verdict: Outcome
+    detail: str
+    # What to change instead, when no lowering can fix this.
+    advice: str | None = None
+
+
+@dataclass(frozen=True, order=True)
+class State:
+    """What a gate compares of a verdict. Causes go by op, which a refactoring keeps."""
+
+    outcome: Outcome = "ok"
+    causes: tuple[str, ...] = ()
+
+
+_KIND_MARKS = {"aliasing": "(aliasing)", "placement": "(placement)"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    detail: str = ""
+    causes: tuple[Cause, ...] = ()
+    lowerings: tuple[Lowering, ...] = ()
+    fallbacks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    rule: str | None = None
+    # The largest error as a share of its tolerance.
+    margin: float | None = None
+    seconds: float = 0
+    # The elements of the case's inputs and outputs, where they were counted.
+    size: int = 0
+    # The shapes that were run, when the case was over the size budget.
+    reduced: str | None = None
+    # What the backend looked for in its table of lowerings, whether or not it was there.
+    asked: tuple[str, ...] = ()
+    # False when this says more about the moment than about the case, as a crash may.
+    repeatable: bool = True
+
+    @property
+    def state(self) -> State:
+        names = {c.lowering.op + _KIND_MARKS.get(c.lowering.kind, "") for c in self.causes}
+        return State(self.outcome, tuple(sorted(names)))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A failure that showed only when the whole model ran."""
+
+    cause: Cause
+    op: str
+    site: Site
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    result: Literal["passed", "failed", "not_run"]
+    reason: str | None = None
+    findings: tuple[Finding, ...] = ()

@@ -1,0 +1,237 @@
+"""A failing trial as a standalone repro, and as a test for the backend's own suite."""
+
+import re
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from opcov.backends.base import Adapter, Dialect
+from opcov.calls import gradients, operations
+from opcov.calls.arguments import constant, tensors_in
+from opcov.calls.execute import run_on_cpu
+from opcov.records.cases import Call
+from opcov.records.guidance import Explanation
+from opcov.records.verdicts import Cause
+from opcov.worker.explain import source
+from opcov.worker.judge import tolerance
+from opcov.worker.judge.comparison import Judgement
+from opcov.worker.judge.reference import Reference, as_tensor
+from opcov.worker.judge.structure import NARROWED
+from opcov.worker.trial import HALVES, is_inexact
+
+_CPU = "cpu"
+_WIDTH = 96
+_HANG_SECONDS = 120
+_DRAWS = 2000
+
+
+@dataclass(frozen=True)
+class Subject:
+    reference: Reference
+    # How it failed, where that was survivable.
+    judgement: Judgement
+    # Source for the tensors that are not to be written out in full.
+    sources: Mapping[int, str]
+    later_views: tuple[Call, ...] = ()
+    reader: int | None = None
+
+
+def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanation:
+    dialect, trial = adapter.dialect(), subject.reference.trial
+    name = re.sub(r"\W+", "_", cause.lowering.op.rpartition(".")[2]).strip("_")
+    libraries = filter(None, (operations.library_of(c.op) for c in (*trial.views, trial.call)))
+    body = [*dialect.set_up, *_body(adapter, subject)]
+    used = re.findall(r"\b(jax)\.|\b(\w+\.(?:interop|amp))\.", "\n".join(body))
+    modules = (
+        "torch",
+        *libraries,
+        *adapter.settings.imports,
+        *dialect.imports,
+        *map("".join, used),
+    )
+    imports = [f"import {module}" for module in dict.fromkeys(modules)]
+    title = f"{name}: {cause.verdict} on {adapter.package.__name__}"
+    head = [f'"""{title}. Exits 1 until that is fixed."""', ""]
+    if cause.verdict in ("crash", "timeout"):
+        head += [
+            "import subprocess",
+            "import sys",
+            "",
+            'if "child" not in sys.argv:  # The fault takes its process down.',
+            "    command = [sys.executable, __file__, 'child']",
+            f"    child = subprocess.run(command, timeout={_HANG_SECONDS})",
+            "    sys.exit(child.returncode != 0)",
+            "",
+        ]
+    repro = "\n".join([*head, *imports, "", *body, 'print("fixed")', ""])
+    test = [
+        *(line for line in imports if line.split()[1] not in ("torch", adapter.package.__name__)),
+        f"class Test{name.title().replace('_', '')}({dialect.test_class}):",
+        f"    def test_{name}_matches_cpu(self):",
+        textwrap.indent("\n".join(body), " " * 8),
+    ]
+    # Both backends indent by two spaces.
+    halved = re.sub(r"^ +", lambda spaces: spaces[0][::2], "\n".join(test), flags=re.MULTILINE)
+    return Explanation(repro=repro, test=halved + "\n", test_file=dialect.test_file)
+
+
+def _body(adapter: Adapter, subject: Subject) -> list[str]:
+    reference, dialect = subject.reference, adapter.dialect()
+    trial = reference.trial
+    lines, moves = [], []
+    for slot, tensor in trial.tensors.items():
+        made = f"input{slot} = {subject.sources.get(slot) or source.literal(tensor)}"
+        lines += textwrap.wrap(
+            made, _WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+        )
+        moved = "  # The model keeps this on the CPU." if slot in trial.host else ".to(device)"
+        moves.append(f"{source.variable(slot)} = input{slot}.clone(){moved}")
+    steps = (_gradient_steps if trial.call.vjp else _forward_steps)(dialect, subject)
+    lines += ["", "def run(device):", *_indented([*moves, *steps]), ""]
+
+    runner = "run"
+    if reference.rule.comparison == "distribution":
+        runner = "moments"
+        lines += [
+            "def moments(device):",
+            f"    draws = torch.stack([run(device)[0].flatten()[:8] for _ in range({_DRAWS})])",
+            "    return [draws.double().mean(0), draws.double().T.cov()]",
+            "",
+        ]
+    grad = {"off": "no_grad", "on": "enable_grad", "inference": "inference_mode"}[trial.call.grad]
+    grad = "enable_grad" if trial.call.vjp else grad
+    scopes = ", ".join(filter(None, (f"torch.{grad}()", dialect.scope)))
+    return [
+        *lines,
+        f"expected = {runner}('cpu')",
+        f"with {scopes}:",
+        f"    observed = {runner}({dialect.device!r})",
+        "for got, want in zip(observed, expected, strict=True):",
+        *(f"    {line}" for line in _assertions(adapter, subject)),
+    ]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _call_lines(dialect: Dialect, call: Call) -> list[str]:
+    lines = [f"out = {source.expression(call)}"]
+    if call.autocast:
+        dtype = constant("dtype", call.autocast)
+        own = f"torch.autocast('cpu', {dtype}) if device == 'cpu'"
+        lines = [f"with {own} else {dialect.autocast.format(dtype)}:", *_indented(lines)]
+    return ["with torch.no_grad():", *_indented(lines)] if call.vjp and call.grad != "on" else lines
+
+
+def _forward_steps(dialect: Dialect, subject: Subject) -> list[str]:
+    trial, compared = subject.reference.trial, _compared(subject)
+    steps = [*map(_assignment, trial.views), *_call_lines(dialect, trial.call)]
+    if subject.judgement.kind == "placement":
+        steps.append("assert out.device.type == torch.device(device).type, out.device")
+    if trial.call.named:
+        steps.append("assert type(out) is not tuple, 'the result has no field names'")
+    steps += [*map(_assignment, subject.later_views)]
+    if not trial.call.jit:
+        return [*steps, f"return [{', '.join(f'{each}.to({_CPU!r})' for each in compared)}]"]
+    names = ", ".join(source.variable(slot) for slot in trial.tensors if slot not in trial.host)
+    return [
+        f"def function({names}):",
+        *_indented([*steps, f"return [{', '.join(compared)}]"]),
+        f"compiled = function if device == 'cpu' else {dialect.compiled}",
+        f"return [each.to('cpu') for each in compiled({names})]",
+    ]
+
+
+def _gradient_steps(dialect: Dialect, subject: Subject) -> list[str]:
+    trial = subject.reference.trial
+    call = trial.call
+    names = ", ".join(map(source.variable, call.wrt))
+    forward = run_on_cpu(replace(call, vjp=False), trial.on_cpu())
+    outputs = [source.variable(call.inputs[0])] if forward is None else ["out"]
+    if isinstance(forward, tuple | list):
+        kept = (at for at, t in enumerate(tensors_in(forward)) if is_inexact(t))
+        outputs = [f"out[{at}]" for at in kept if call.outputs[at] not in call.unread]
+    if any(tensor.is_complex() for tensor in tensors_in(forward)):
+        outputs = [f"{each}.abs()" for each in outputs]
+    power = " * each" if gradients.FREE_SIGNS.search(call.op) else ""
+    loss = [
+        *(f"{name} = {name}.clone()" for name in names.split(", ")[:1]),
+        *_call_lines(dialect, call),
+        f"return sum((each{power} * weights(each)).sum() for each in [{', '.join(outputs)}])",
+    ]
+    own = (
+        "by_autograd"
+        if dialect.gradient == "by_autograd"
+        else f"by_autograd if device == 'cpu' else {dialect.gradient}"
+    )
+    return [
+        "def weights(like):",
+        "    return (1 + 0.75 * torch.arange(like.numel()).sin()).reshape(like.shape).to(device)",
+        f"def function({names}):",
+        *_indented(loss),
+        "def by_autograd(*inputs):",
+        "    loss = function(*(each.requires_grad_() for each in inputs)) + 0 * inputs[0].sum()",
+        "    return torch.autograd.grad(loss, inputs, materialize_grads=True)",
+        f"gradient = {own.replace('wrt', str(tuple(range(len(call.wrt)))))}",
+        f"return [each.to('cpu') for each in gradient({names})]",
+    ]
+
+
+def _assignment(view: Call) -> str:
+    names = ["_" if slot is None else source.variable(slot) for slot in view.outputs]
+    # A split into one piece still returns a tuple.
+    unpack = "," if re.search(r"split|chunk|unbind", view.op) and len(names) == 1 else ""
+    return f"{', '.join(names)}{unpack} = {source.expression(view)}"
+
+
+def _compared(subject: Subject) -> list[str]:
+    reference = subject.reference
+    if subject.reader is not None:
+        return [source.variable(subject.reader)]
+    result, call = reference.result, reference.trial.call
+    positions = [at for at in range(len(result.outputs)) if reference.is_read(at)]
+    if result.is_sequence:
+        found = [f"out[{at}]" for at in positions]
+    else:
+        found = [
+            "out" if isinstance(o, torch.Tensor) else "torch.tensor(out)" for o in result.outputs
+        ]
+    if reference.rule.form and len(found) > 1:
+        # Indices among ties and the signs of factors are free, so only the spectrum is compared.
+        is_svd = "svd" in call.op
+        found = [found[1] if is_svd else f"{found[-1]}.abs()" if "qr" in call.op else found[0]]
+    bystanders = (subject.judgement.problem or "").startswith("argument")
+    slots = call.inputs if bystanders and not reference.written else list(reference.written)
+    return found + [source.variable(slot) for slot in slots]
+
+
+def _assertions(adapter: Adapter, subject: Subject) -> list[str]:
+    reference = subject.reference
+    if reference.rule.comparison == "structure":
+        return ["assert got.shape == want.shape, got.shape"]
+    if reference.rule.comparison == "distribution":
+        spread = "0.15 * float(expected[1].max() + expected[1].max().sqrt())"
+        return [f"torch.testing.assert_close(got, want, rtol=0, atol={spread})"]
+    lines = []
+    if reference.trial.call.vjp and not all(
+        v.isfinite().all() for v in reference.expected.values()
+    ):
+        lines.append("got = got.where(want.isfinite(), want)  # PyTorch has no gradient there.")
+    if reference.trial.call.autocast:
+        lines.append("got = got.to(want.dtype)  # Each device's autocast makes its own choice.")
+    if adapter.narrows and reference.dtypes & NARROWED.keys():
+        lines += [
+            "if (got.dtype.itemsize, want.dtype.itemsize) == (4, 8):  # JAX narrows to 32 bits.",
+            "    got = got.double() if got.is_floating_point() else got.long()",
+        ]
+    floats = [tolerance.as_real(as_tensor(v)) for v in reference.expected.values() if is_inexact(v)]
+    sizes = [values.nan_to_num(0, 0, 0).abs() for values in floats if values.numel()]
+    relative = 3e-2 if reference.dtypes & set(HALVES) else 1e-4
+    if subject.judgement.kind == "rounding":
+        relative = min(relative, subject.judgement.error / 4)
+    scale = max((float(tolerance.largest(size, size).min()) for size in sizes), default=0)
+    limits = f"rtol={relative:.1g}, atol={relative * scale:.1g}" if sizes else "rtol=0, atol=0"
+    return [*lines, f"torch.testing.assert_close(got, want, {limits}, equal_nan=True)"]

@@ -1,0 +1,277 @@
+"""Shrinking a failing case, and finding what it takes to trigger the failure."""
+
+import contextlib
+import itertools
+import runpy
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from opcov.calls import recipes
+from opcov.calls.arguments import Unsupported, short_name
+from opcov.errors import one_line
+from opcov.records.cases import Case
+from opcov.records.guidance import Explanation
+from opcov.records.jobs import ExplainJob, Tried
+from opcov.worker.backend import Backend
+from opcov.worker.explain import source, variations
+from opcov.worker.explain.scripts import Subject, write_scripts
+from opcov.worker.judge.assess import Assessment, Uncheckable, assess, reference_for
+from opcov.worker.judge.blame import causes_of
+from opcov.worker.judge.comparison import Judgement
+from opcov.worker.judge.differentiation import gradient_trial
+from opcov.worker.judge.reduction import reduced
+from opcov.worker.trial import Trial, is_inexact
+
+# Runs on the backend for shrinking, and for the whole search.
+_SHRINK_RUNS = 24
+_RUNS = 56
+# A tensor this small is as short to write out as a pattern.
+_TINY = 6
+_STRUCTURED = 64
+_REPAIRABLE = 10_000
+
+
+def explain(backend: Backend, job: ExplainJob, notify: Callable[[Tried], None]) -> Explanation:
+    triggers: tuple[str, ...]
+    try:
+        if job.case.reader is not None:
+            triggers = ("A write through one view, then a read through another.",)
+            subject = _aliased(job)
+        else:
+            triggers, subject = _Search(backend, job, notify).run()
+    except Exception as error:
+        return Explanation(obstacle=f"it did not fail again ({one_line(error)})")
+    try:
+        return replace(write_scripts(backend.adapter, job.cause, subject), triggers=triggers)
+    except Unsupported as error:
+        return Explanation(triggers, obstacle=str(error))
+
+
+def _aliased(job: ExplainJob) -> Subject:
+    """Any values show a lost write."""
+    case = reduced(job.case) or job.case
+    trial, sources = Trial.of(case), {}
+    tensors = dict(trial.tensors)
+    for slot, tensor in trial.tensors.items():
+        if is_inexact(tensor) and tensor.numel() > _TINY and tensor.is_contiguous():
+            tensors[slot], sources[slot] = source.patterned(
+                next(iter(source.PATTERNS)), slot, tensor
+            )
+    reference = reference_for(replace(trial, tensors=tensors))
+    return Subject(reference, Judgement(), sources, case.later_views, case.reader)
+
+
+def _failing_trial(backend: Backend, case: Case, is_fatal: bool) -> Trial:
+    """The plainest form of a case that fails: small, not compiled, and forward only."""
+    for each in filter(None, (reduced(case), case)):
+        trial = Trial.of(each)
+        forms = [replace(trial, call=replace(trial.call, jit=False))] * trial.call.jit + [trial]
+        forms += [gradient_trial(trial)] if trial.call.wrt else []
+        if is_fatal:
+            return forms[-1]
+        if found := next((form for form in forms if assess(backend, form).failed), None):
+            return found
+    raise Uncheckable("it passes")
+
+
+class _Search:
+    def __init__(self, backend: Backend, job: ExplainJob, notify: Callable[[Tried], None]) -> None:
+        self._backend = backend
+        self._job = job
+        self._notify = notify
+        self._runs = 0
+        self._sources: dict[int, str] = {}
+        self._is_fatal = job.cause.verdict in ("crash", "timeout")
+        self._trial = _failing_trial(backend, job.case, self._is_fatal)
+        self._first = None if self._is_fatal else assess(backend, self._trial)
+
+    def run(self) -> tuple[tuple[str, ...], Subject]:
+        original, triggers = self._trial, []
+        if self._job.search:
+            self._shrink()
+            triggers = self._simplify_values()
+            if not self._has_the_same_cause():
+                self._trial, self._sources, triggers = original, {}, []
+            if self._job.cause.verdict == "missing":
+                triggers = ["Any call that reaches it."]
+            else:
+                triggers = [*self._triggers(), *triggers] or [
+                    "Nothing narrower was found: no variation that was tried passes."
+                ]
+        if self._is_fatal:
+            return tuple(triggers), Subject(reference_for(self._trial), Judgement(), self._sources)
+        # This may have failed on other values or in float32, and the repro must do the same.
+        final = assess(self._backend, self._trial)
+        sources = self._sources if final.reference.trial is self._trial else {}
+        return tuple(triggers), Subject(final.reference, final.judgement, sources)
+
+    def _fails(self, trial: Trial, budget: int = _RUNS) -> bool | None:
+        """Whether a variation fails like the original. None if it is invalid or fails otherwise."""
+        if self._runs >= budget or not _is_valid(trial):
+            return None
+        self._runs += 1
+        if self._runs <= len(self._job.known):
+            return self._job.known[self._runs - 1].fails
+        fails = None
+        with contextlib.suppress(Uncheckable):
+            found = assess(self._backend, trial)
+            if found.outcome in ("ok", "imprecise"):
+                fails = False
+            elif self._first and found.reference.trial is trial and _alike(found, self._first):
+                fails = True
+        self._notify(Tried(fails))
+        return fails
+
+    def _has_the_same_cause(self) -> bool:
+        if self._is_fatal or self._trial.views:
+            return True
+        found = assess(self._backend, self._trial)
+        causes = causes_of(self._backend, found) if found.failed else ()
+        return any(cause.lowering.id == self._job.cause.lowering.id for cause in causes)
+
+    def _shrink(self) -> None:
+        if self._trial.views and self._fails(flat := self._trial.without_views()):
+            self._trial = flat
+        for axes in list(variations.axis_groups(self._trial)):
+            now = min(self._trial.tensors[slot].shape[axis] for slot, axis in axes)
+            # Sizes of 0 and 1 are special cases with faults of their own.
+            for size in (size for size in (2, 3, 4, 6, 8, 16, 32) if size < now):
+                smaller = variations.resized(self._trial, axes, size)
+                if self._fails(smaller, _SHRINK_RUNS):
+                    self._trial = smaller
+                    break
+
+    def _simplify_values(self) -> list[str]:
+        """Put patterns in place of the values that do not matter, and describe those that do."""
+        triggers = []
+        is_structured = recipes.STRUCTURED.search(self._trial.call.op)
+        for slot, tensor in list(self._trial.tensors.items()):
+            # A pattern is no box or symmetric matrix, and a right fix might treat it differently.
+            keeps_structure = is_structured and tensor.numel() <= _STRUCTURED
+            if not is_inexact(tensor) or tensor.numel() == 0 or keeps_structure:
+                continue
+            passes = False
+            for pattern in source.PATTERNS:
+                values, text = source.patterned(pattern, slot, tensor)
+                changed = replace(self._trial, tensors={**self._trial.tensors, slot: values})
+                fails = self._fails(changed)
+                if fails:
+                    self._trial, self._sources[slot] = changed, text
+                    break
+                passes |= fails is False
+            if passes and slot not in self._sources:
+                triggers.append(f"The values of `{source.variable(slot)}`, {_summary(tensor)}.")
+        return triggers
+
+    def _triggers(self) -> Iterator[str]:
+        trial = self._trial
+        if trial.call.jit:
+            yield "Compiling it."
+        if trial.call.vjp:
+            yield "Differentiating it: the forward pass is right."
+        if trial.views:
+            yield f"An argument that is a view: `{source.expression(trial.views[-1])}`."
+        if trial.host and self._fails(replace(trial, host=frozenset())) is False:
+            yield "An argument that is on the CPU."
+        if (
+            trial.call.grad != "off"
+            and not trial.call.vjp
+            and self._fails(replace(trial, call=replace(trial.call, grad="off"))) is False
+        ):
+            yield "`torch.inference_mode()`." if trial.call.grad == "inference" else "Gradients on."
+        for name, value, others in variations.other_arguments(trial, reference_for(trial).label):
+            for other, call in others:
+                if self._fails(_made_valid(replace(trial, call=call))) is False:
+                    absent = other is variations.ABSENT
+                    way_out = "without it" if absent else f"with `{source.argument(other)}`"
+                    yield f"`{name}={source.argument(value)}`: it passes {way_out}."
+                    break
+        for slot, tensor in trial.tensors.items():
+            name = source.variable(slot)
+            changes = []
+            if tensor.dtype != torch.float32:
+                cast = (tensor.real if tensor.is_complex() else tensor).float()
+                changes.append(
+                    (cast, f"`{name}` is {short_name(tensor.dtype)}: it passes as float32.")
+                )
+            if not is_inexact(tensor) and tensor.dtype != torch.bool and (tensor < 0).any():
+                changes.append((tensor.clamp(min=0), f"`{name}` holds a negative number."))
+            if tensor.dtype == torch.bool and not tensor.all():
+                changes.append(
+                    (torch.ones_like(tensor), f"The pattern in `{name}`: all true passes.")
+                )
+            for values, text in changes:
+                if self._fails(replace(trial, tensors={**trial.tensors, slot: values})) is False:
+                    yield text
+        yield from self._size_triggers()
+
+    def _size_triggers(self) -> Iterator[str]:
+        trial, found = self._trial, []
+        for axes in reversed(list(variations.axis_groups(trial))):
+            if any(pair in found for pair in axes):
+                continue
+            size = trial.tensors[axes[0][0]].shape[axes[0][1]]
+            if self._fails(variations.resized(trial, axes, size + 1)) is False:
+                found += axes
+                where = " and ".join(f"`{source.variable(s)}.shape[{axis}]`" for s, axis in axes)
+                yield f"A size of {size} in {where}: it passes with {size + 1}."
+
+
+def _is_valid(trial: Trial) -> bool:
+    try:
+        reference_for(trial)
+    except Uncheckable:
+        return False
+    return True
+
+
+def _made_valid(trial: Trial) -> Trial:
+    """Another `groups` or `ceil_mode` may need one axis to change with it."""
+    if sum(tensor.numel() for tensor in trial.tensors.values()) > _REPAIRABLE:
+        return trial
+    sizes = sorted({size for tensor in trial.tensors.values() for size in tensor.shape})
+    axes = variations.axes_of(trial)
+    repairs = (variations.resized(trial, [pair], size) for pair in axes for size in sizes)
+    return next(filter(_is_valid, itertools.chain([trial], repairs)), trial)
+
+
+def _alike(found: Assessment, first: Assessment) -> bool:
+    def signature(each: Assessment) -> tuple[object, ...]:
+        return each.outcome, each.judgement.kind, type(each.attempt.error)
+
+    return signature(found) == signature(first)
+
+
+def _summary(tensor: torch.Tensor) -> str:
+    if not tensor.isfinite().all():
+        return "which include NaN or infinity"
+    values = tensor.abs() if tensor.is_complex() else tensor
+    return f"which run from {float(values.min()):.4g} to {float(values.max()):.4g}"
+
+
+def run_script(script: str) -> int:
+    """Run a repro as its own `__main__`, and return the exit status that Python would give."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "repro.py")
+        path.write_text(script, encoding="utf-8")
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+        except SystemExit as stop:
+            return int(stop.code or 0)
+        except Exception as error:
+            return 1 if _is_about_the_backend(error, path) else 2
+    return 0
+
+
+def _is_about_the_backend(error: Exception, path: Path) -> bool:
+    """A script that fails before it has the CPU's answer shows nothing."""
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_code.co_filename != str(path):
+        traceback = traceback.tb_next
+    lines = path.read_text(encoding="utf-8").splitlines()
+    passed = lines[: traceback.tb_lineno - 1] if traceback else []
+    return any(line.startswith("expected =") for line in passed) or "child =" in lines[len(passed)]

@@ -1,0 +1,189 @@
+"""Running a whole Graph on the backend with nothing adopted, so that errors can add up or fuse.
+
+Two CPU runs go alongside: a plain one, and one with rounding noise added after each call, which
+shows how much this model amplifies honest differences.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from opcov.calls.execute import copy_call, run_on_cpu
+from opcov.calls.graph import Graph, Step, expiring
+from opcov.errors import one_line
+from opcov.records.jobs import Stage
+from opcov.records.verdicts import NARROWING, Cause, Finding, Lowering, Outcome
+from opcov.worker.backend import Backend
+from opcov.worker.judge.blame import NARROWING_ADVICE, NARROWING_CURE
+from opcov.worker.judge.structure import unequal
+from opcov.worker.judge.tolerance import as_real, rounding_step
+from opcov.worker.replay.lockstep import Plan
+from opcov.worker.trial import is_inexact
+
+_DOUBLES = (torch.float64, torch.complex128)
+_NOISE_STEPS = 2
+# The run fails when its RMS error is over this share of the values plus so many times the noise's.
+_RELATIVE = 1e-3
+_NOISE_FACTOR = 32
+
+
+class _Diverged(Exception):
+    def __init__(self, index: int, outcome: Outcome, detail: str) -> None:
+        self.index, self.outcome, self.detail = index, outcome, detail
+
+
+class FreeRun:
+    def __init__(self, backend: Backend, graph: Graph, plan: Plan) -> None:
+        self._backend = backend
+        self._graph = graph
+        self._plan = plan
+        self._changed = graph.changed_bases()
+        self._plain: dict[int, torch.Tensor] = {}
+        self._noisy: dict[int, torch.Tensor] = {}
+        self._device: dict[int, torch.Tensor] = {}
+        self._makers: dict[int, int] = {}
+        self._generator = torch.Generator().manual_seed(0)
+        self._has_doubles = False
+
+    def run(self) -> Finding | None:
+        graph = self._graph
+        expired = expiring(graph.last_uses())
+        try:
+            for index, step in enumerate(graph.steps):
+                self._advance(index, step)
+                for slot in expired.get(index, ()):
+                    for slots in (self._plain, self._noisy, self._device):
+                        slots.pop(slot, None)
+            resent = self._plan.resent.get(len(graph.steps), ())
+            self._compare(slot for slot in graph.results if slot not in resent)
+        except _Diverged as diverged:
+            return self._finding(diverged)
+        return None
+
+    def _advance(self, index: int, step: Step) -> None:
+        call = step.call
+        for slot in call.inputs:
+            if slot not in self._plain:
+                constant = self._graph.constants[slot]
+                for run in (self._plain, self._noisy):
+                    run[slot] = constant.clone() if slot in self._changed else constant
+                self._send(slot)
+        if step.unchecked is not None:
+            return
+        for slot in self._plan.resent.get(index, ()):
+            self._send(slot)
+        pinned = index in self._plan.pinned
+        if pinned and not (step.views or step.writes):
+            self._compare(call.inputs)
+        run_on_cpu(call, self._plain, index)
+        made = [
+            s for s in dict.fromkeys((*call.outputs, *step.writes, *step.reshapes)) if s is not None
+        ]
+        if pinned:
+            self._pin(index, step, made)
+            return
+        run_on_cpu(call, self._noisy, index)
+        if index in self._plan.rounding:
+            for slot in (s for s in made if s not in call.inputs or s in step.writes):
+                self._noisy[slot].copy_(with_noise(self._noisy[slot], self._generator))
+        self._has_doubles |= any(self._plain[slot].dtype in _DOUBLES for slot in made)
+        self._makers.update(dict.fromkeys(made, index))
+        with self._answering(index):
+            self._backend.call(call, self._device, index)
+
+    def _pin(self, index: int, step: Step, made: list[int]) -> None:
+        if step.views or step.reshapes:
+            run_on_cpu(step.call, self._noisy, index)
+        for slot in made:
+            if slot in step.writes:
+                self._noisy[slot].copy_(self._plain[slot])
+            elif slot not in self._noisy:
+                self._noisy[slot] = self._plain[slot].clone()
+            self._makers.pop(slot, None)
+            if slot in step.writes and index not in self._plan.detoured:
+                self._overwrite(index, slot)
+            else:
+                self._send(slot)
+
+    def _overwrite(self, index: int, slot: int) -> None:
+        """Write the CPU's values in place, so that the tensor's views see them too."""
+        target = self._device[slot]
+        self._send(slot)
+        with self._answering(index):
+            self._backend.call(copy_call(0, 1), {0: target, 1: self._device[slot]})
+        self._device[slot] = target
+
+    def _compare(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            if slot not in self._makers:
+                continue
+            with self._answering(self._makers[slot]):
+                observed = self._backend.download(self._device[slot])
+            if problem := drift(self._plain[slot], self._noisy[slot], observed):
+                raise _Diverged(self._makers[slot], "wrong", problem)
+
+    @contextlib.contextmanager
+    def _answering(self, index: int) -> Iterator[None]:
+        step = self._graph.steps[index]
+        self._backend.position = Stage(op=step.call.op, site=step.site)
+        self._backend.announce(self._program(index))
+        try:
+            yield
+        except Exception as error:
+            raise _Diverged(index, "error", one_line(error)) from None
+        finally:
+            self._backend.announce(None)
+
+    def _program(self, index: int) -> Lowering:
+        op = self._plan.lowerings[index].op
+        return Lowering(f"program:{op}", op)
+
+    def _finding(self, diverged: _Diverged) -> Finding:
+        lowering, step = self._program(diverged.index), self._graph.steps[diverged.index]
+        context = "each call is right alone, but not the run up to this one"
+        if self._backend.adapter.narrows and self._has_doubles and diverged.outcome == "wrong":
+            lowering, context = Lowering(NARROWING, lowering.op), NARROWING_CURE
+        advice = NARROWING_ADVICE if lowering.id == NARROWING else None
+        cause = Cause(lowering, diverged.outcome, f"{context}: {diverged.detail}", advice)
+        return Finding(cause, step.call.op, step.site)
+
+    def _send(self, slot: int) -> None:
+        self._device[slot] = self._backend.upload(self._plain[slot], slot, self._graph)
+
+
+def with_noise(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    if not is_inexact(tensor):
+        return tensor
+    size = _NOISE_STEPS * rounding_step(tensor.dtype)
+    factors = torch.empty(tensor.shape, dtype=tensor.real.dtype)
+    moved = tensor * factors.uniform_(1 - size, 1 + size, generator=generator)
+    return moved if moved.sum().isfinite() else moved.where(moved.isfinite(), tensor)
+
+
+def drift(
+    plain: torch.Tensor,
+    noisy: torch.Tensor,
+    observed: torch.Tensor,
+    slack: float = 1,
+    floor: float = 0,
+) -> str | None:
+    if observed.shape != plain.shape:
+        return f"expected shape {tuple(plain.shape)}, observed {tuple(observed.shape)}"
+    if not is_inexact(plain):
+        differing = int(unequal(plain, observed).sum())
+        return f"{differing} of {plain.numel()} elements differ" if differing else None
+    plain, noisy, observed = as_real(plain), as_real(noisy), as_real(observed)
+    finite = plain.isfinite() & noisy.isfinite()
+    size, noise, error = (
+        float(values[finite].norm()) for values in (plain, noisy - plain, observed - plain)
+    )
+    if (
+        error
+        <= slack * _RELATIVE * size
+        + _NOISE_FACTOR * noise
+        + floor
+        + torch.finfo(torch.float32).tiny
+    ):
+        return None
+    return f"its result is off by {error:.2g} on a norm of {size:.2g}"

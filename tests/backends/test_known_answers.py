@@ -1,0 +1,168 @@
+"""Models whose fate on the real backends is known."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import CASES, ROOT, blockers, check, opcov
+
+from opcov import Run
+from opcov.records.modes import MODES
+
+ENTRIES = [e for e in json.loads((CASES / "expected.json").read_text()) if e["mode"] in MODES]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    def run(backend, *others):
+        files = sorted({CASES / e["file"] for e in ENTRIES if others or e["backend"] == backend})
+        options = [part for name in (backend, *others) for part in ("--backend", name)]
+        return check(tmp_path_factory.mktemp("out"), *files, *options, guides=True)
+
+    return {"torchax": run("torchax", "device:cpu"), "torch_xla": run("torch_xla")}
+
+
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda e: f"{e['file']}-{e['backend']}-{e['mode']}")
+def test_verdict_and_blame(runs, entry):
+    backend = entry["backend"]
+    row = runs[backend]["by_key"][entry["file"].removesuffix(".py"), backend, entry["mode"]]
+    assert row["whole_model"] == "passed"
+    if entry["expect"] in ("ok", "fallback"):
+        assert row["status"] == "ready"
+        named = row["fallbacks"]
+    else:
+        assert row["status"] == "blocked"
+        assert len(row["blockers"]) == len(entry["ops"])
+        assert entry["expect"] in {blocker["verdict"] for blocker in row["blockers"]}
+        named = row["blockers"]
+    for names in entry["ops"]:
+        assert {item["op"] for item in named} & set(names)
+
+
+def test_the_cpu_control_passes_everything(runs):
+    run = runs["torchax"]
+    assert {v["verdict"] for v in run["verdicts"] if v["backend"] == "device:cpu"} == {"ok"}
+    rows = [row for row in run["models"] if row["backend"] == "device:cpu"]
+    others = [(row["model"], row["mode"]) for row in rows if row["status"] != "ready"]
+    assert others == [("early_exit_net", "export")]
+
+
+def test_a_model_that_does_not_export_says_why(runs):
+    row = runs["torchax"]["by_key"]["early_exit_net", "torchax", "export"]
+    assert (row["status"], row["whole_model"]) == ("untraced", "not_run")
+    assert "torch.export failed" in row["reason"]
+
+
+def test_composites_that_fail_in_one_lowering_are_one_blocker(runs):
+    ranking = [r for r in runs["torchax"]["ranking"] if r["mode"] == "eager"]
+    (convolution,) = [row for row in ranking if row["op"] == "aten.convolution"]
+    assert convolution["models"] == ["early_exit_net", "segmentation_neck"]
+
+
+def test_a_blocker_points_at_its_source_and_its_call(runs):
+    run = runs["torchax"]
+    (blocker,) = run["by_key"]["inception_pool", "torchax", "eager"]["blockers"]
+    file, line = blocker["source"].split(":")
+    lines = (CASES / run["backends"][0]["folder"] / ".." / file).read_text().splitlines()
+    assert "avg_pool" in lines[int(line) - 1]
+    (call,) = blocker["calls"]
+    assert call["op"] == "torch.nn.functional.avg_pool2d"
+    assert call["sites"][0]["module"] == "pool"
+    assert call["sites"][0]["source"].startswith("inception_pool.py:")
+
+
+def test_torch_xla_names_its_counter(runs):
+    row = runs["torch_xla"]["by_key"]["integral_image", "torch_xla", "eager"]
+    assert blockers(row) == {("aten.cumsum", "wrong", "lowering")}
+    assert row["blockers"][0]["source"] == "xla::cumsum"
+
+
+def guidance(run, op):
+    blocker = next(row["id"] for row in run["ranking"] if row["op"] == op)
+    return next(row for row in run["guidance"] if row["id"] == blocker)
+
+
+@pytest.mark.parametrize("backend", ["torchax", "torch_xla"])
+def test_every_blocker_has_a_short_repro_that_opcov_ran(runs, backend):
+    run = runs[backend]
+    assert {row["id"] for row in run["guidance"]} == {row["id"] for row in run["ranking"]}
+    for found in (found for row in run["guidance"] for found in row["explanations"]):
+        assert found["obstacle"] is None
+        assert len(found["repro"].splitlines()) <= 40
+        assert "opcov" not in found["repro"]
+        compile(found["test"], "test", "exec")
+
+
+@pytest.mark.parametrize(
+    ("backend", "op", "trigger"),
+    [
+        ("torchax", "aten.avg_pool2d", "`ceil_mode=True`: it passes with `False`"),
+        ("torchax", "aten.convolution", "`groups=2`: it passes with `1`"),
+        ("torchax", "aten.logcumsumexp", "`dim=-1`: it passes with `0`"),
+        ("torchax", "aten.special_erfcx", "The values of `x0`"),
+        ("torch_xla", "aten.index_fill", "holds a negative number"),
+        ("torch_xla", "aten.roll", "A size of 0 in `x0.shape[0]`"),
+    ],
+)
+def test_the_trigger_is_found(runs, backend, op, trigger):
+    for found in guidance(runs[backend], op)["explanations"]:
+        assert trigger in " ".join(found["triggers"])
+
+
+def test_a_missing_in_place_op_gets_its_twin_and_the_place_to_register_it(runs):
+    guide = Run.load(runs["torchax"]["folder"]).guide("latent_scale_head")
+    assert "aten::exp_(Tensor(a!) self)" in guide
+    assert "torch.ops.aten.exp_: op_base.InplaceOp(torch.ops.aten.exp)," in guide
+    assert "**Verified** on 2 failing calls: run the out-of-place twin" in guide
+    assert "**On `device:cpu`** these calls are: ok" in guide
+
+
+def test_a_repro_and_its_test_turn_green_with_the_fix(runs, torchax_checkout, monkeypatch):
+    run = runs["torchax"]
+    repro = next((run["folder"] / "repro").glob("torchax_aten_exp_*.py"))
+    test = torchax_checkout / "test_it.py"
+    header = "import unittest\nimport torch\nimport torchax\n"
+    test.write_text(header + guidance(run, "aten.exp_")["explanations"][0]["test"])
+    monkeypatch.setenv("PYTHONPATH", str(torchax_checkout))
+    assert subprocess.run([sys.executable, repro]).returncode == 1
+
+    lowerings, table = torchax_checkout / "torchax/ops/jaten.py", "mutation_ops_to_functional = {\n"
+    entry = guidance(run, "aten.exp_")["registration"].splitlines()[-2]
+    lowerings.write_text(lowerings.read_text().replace(table, f"{table}{entry}\n"))
+    assert subprocess.run([sys.executable, repro]).returncode == 0
+    assert subprocess.run([sys.executable, "-m", "unittest", "test_it"]).returncode == 0
+
+
+def test_the_workaround_cures_all_that_it_does_not_own_up_to(runs):
+    run = runs["torchax"]
+    blocked = [r for r in run["models"] if r["blockers"] and r["mode"] == "eager"]
+    files = [CASES / f"{row['model']}.py" for row in blocked]
+    command = [
+        sys.executable,
+        ROOT / "tests/run_with_workaround.py",
+        run["folder"] / "workaround.py",
+    ]
+    done = subprocess.run([*command, *files], capture_output=True, text=True, check=True)
+    assert {row["model"] for row in blocked} - set(done.stdout.split()) == {"box_decoder"}
+    assert "does not cure aten.narrow" in done.stderr
+
+
+def test_fallbacks_have_their_own_ranking(runs):
+    table = Run.load(runs["torch_xla"]["folder"]).fallbacks.query("mode == 'eager'")
+    assert list(table["rank"]) == list(range(1, len(table) + 1))
+    assert table.set_index("op").models["aten._adaptive_avg_pool2d"] == ["pyramid_pool"]
+
+
+def test_a_checkout_gives_torch_xlas_lines(runs, tmp_path):
+    source = tmp_path / "torch_xla" / "csrc"
+    (source / "ops").mkdir(parents=True)
+    (source / "aten_xla_type.cpp").write_text(
+        "  XLANativeFunctions::roll(a);\nT XLANativeFunctions::roll("
+    )
+    (source / "ops" / "ops_lower_fn.cpp").write_text("V Baddbmm::Lower(Context* context) {")
+    Run.load(runs["torch_xla"]["folder"]).save(tmp_path)
+    assert opcov("report", "--run", tmp_path, "--xla-source", tmp_path).returncode == 0
+    sources = dict(Run.load(tmp_path).ops[["op", "source"]].values)
+    assert sources["aten.roll"] == "torch_xla/csrc/aten_xla_type.cpp:2"
+    assert sources["aten.baddbmm"] == "torch_xla/csrc/ops/ops_lower_fn.cpp:1"

@@ -1,0 +1,65 @@
+"""The bundled set, as `make report` runs it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, check, opcov
+
+from opcov.runtime.environments import resolve_backend
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    done = opcov("check", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, json.loads((folder / "opcov-out" / "run.json").read_text())
+
+
+def reproduced(backend):
+    command = [resolve_backend(backend).python, ROOT / "benchmarks/starter_failures.py", backend]
+    env = {**os.environ, **resolve_backend(backend).environment()}
+    lines = subprocess.run(command, capture_output=True, text=True, env=env).stdout.splitlines()
+    return {line.split(":")[0] for line in lines if not line.endswith(": right")}
+
+
+def test_the_summary_fits_one_screen(report):
+    lines = report[0].splitlines()
+    assert len(lines) <= 40
+    assert any(line.startswith("fix next") for line in lines)
+
+
+def test_every_blocker_reproduces_without_opcov(report):
+    assert {entry["op"] for entry in report[1]["ranking"]} == reproduced("torchax")
+
+
+def test_the_blocker_on_torch_xla_reproduces_without_opcov(tmp_path):
+    run = check(tmp_path, "starter:tacotron2", "--backend", "torch_xla")
+    assert {entry["op"] for entry in run["ranking"]} == reproduced("torch_xla")
+
+
+def test_under_one_percent_is_unchecked(report):
+    verdicts = [row["verdict"] for row in report[1]["verdicts"]]
+    assert verdicts.count("unchecked") < len(verdicts) / 100
+
+
+def test_the_cpu_control_passes_every_case(tmp_path):
+    run = check(tmp_path, "--backend", "device:cpu")
+    assert {row["verdict"] for row in run["verdicts"]} == {"ok"}
+
+
+def test_the_detection_benchmark_runs():
+    command = [sys.executable, ROOT / "benchmarks/detection.py", "--model", "vit", "--op", "*norm"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "Caught: wrong epsilon" in printed
+    assert "missed" not in printed
+    assert "false alarm:" not in printed
+
+
+def test_every_blocker_has_a_repro(report):
+    explanations = [found for row in report[1]["guidance"] for found in row["explanations"]]
+    assert len(explanations) >= len(report[1]["ranking"])
+    assert [found["obstacle"] for found in explanations if not found["repro"]] == []

@@ -1,0 +1,32 @@
+"""Files that earlier releases wrote."""
+
+import json
+
+from helpers import ROOT
+
+from opcov import Run
+from opcov.formats.baseline import read_baseline
+from opcov.formats.tracefile import read_trace
+from opcov.records.verdicts import State
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_a_format_1_trace_keeps_its_case_ids():
+    uses = read_trace(STORED / "format-1-trace.json").modes["eager"].uses
+    verdicts = json.loads((STORED / "format-1-run.json").read_text())["verdicts"]
+    assert [use.case.id for use in uses] == [row["case"] for row in verdicts]
+
+
+def test_the_first_runs_open_and_render(tmp_path):
+    run = Run.load(STORED / "format-1-run.json")
+    run.save(tmp_path)
+    assert list(run.ops.op) == ["aten.avg_pool2d"]
+    assert "ceil_mode" in run.guide("inception_pool")
+    assert "aten.avg_pool2d" in repr(run)
+    assert run.latent.empty
+
+
+def test_a_format_1_baseline():
+    entries = read_baseline(STORED / "format-1.baseline").entries.values()
+    assert {entry.state for entry in entries} == {State("wrong", ("aten.avg_pool2d",))}

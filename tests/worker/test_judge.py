@@ -1,0 +1,277 @@
+"""Each rule from both sides: another right answer passes, and an injected fault does not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import cases_of, cpu_backend, verdict_of
+
+from opcov.calls.labels import _aten_names
+from opcov.calls.oplog import UNINITIALISED
+from opcov.worker.judge import canonical, rules
+from opcov.worker.judge.comparison import _is_near_the_cpu, judge
+from opcov.worker.judge.reference import Reference
+from opcov.worker.judge.verdicts import check_case
+from opcov.worker.trial import Result, Trial
+
+torch.manual_seed(0)
+X = torch.randn(16, 32)
+TIES = torch.tensor([[2.0, 1, 2, 0, 2, 1]])
+MASK = torch.full((16, 32), torch.finfo(torch.float32).min).triu(1)
+
+
+def scaled(op, *args, **kwargs):
+    return op(*args, **kwargs) * 1.001
+
+
+def test_every_name_in_the_tables_is_an_op():
+    tables = (rules.MOVEMENT, rules.SUMS, rules.JUMPS, UNINITIALISED)
+    names = set().union(*tables, canonical.SELECTIONS, canonical.FACTORISATIONS)
+    assert names - _aten_names() == {"roi_pool"}
+
+
+@pytest.mark.parametrize(
+    ("function", "rule"),
+    [
+        (lambda x: x.t().reshape(-1), "movement"),
+        (lambda x: x.new_empty(3), "uninitialised"),
+        (lambda x: x.argsort(), "ties"),
+        (lambda x: torch.linalg.qr(x), "factorisation"),
+        (lambda x: F.linear(x, x), "sum"),
+        (lambda x: F.gelu(x), "pointwise"),
+        (lambda x: x.softmax(-1), "general"),
+        (lambda x: F.dropout(x, 0.5, True), "random"),
+        (lambda x: F.dropout(x, 0.5, False), "movement"),
+    ],
+)
+def test_calls_find_their_rule_and_pass_unchanged(function, rule):
+    verdict = verdict_of(function, X)
+    assert (verdict.rule, verdict.outcome) == (rule, "ok")
+
+
+def off_at_the_border(op, *args, **kwargs):
+    result = op(*args, **kwargs)
+    result[..., -1, -1] *= 1.01
+    return result
+
+
+def one_ulp_up(op, *args, **kwargs):
+    result = op(*args, **kwargs)
+    return result.nextafter(result + 1)
+
+
+def ignoring_statistics(op, x, weight, bias, mean, var, *rest):
+    return op(x, weight, bias, mean.clone(), var.clone(), *rest)
+
+
+def scaled_where_unmasked(op, x, mask):
+    return torch.where(mask == 0, (x + mask) * 1.001, x + mask)
+
+
+FAULTS = {
+    "tanh gelu": (F.gelu, {"gelu": lambda op, x: op(x, approximate="tanh")}),
+    "scale": (lambda x: x @ x.t(), {"mm": scaled}),
+    "epsilon": (
+        lambda x: F.layer_norm(x, (32,)),
+        {"native_layer_norm": lambda op, *args: op(*args[:-1], 1e-6)},
+    ),
+    "epsilon hidden by rounding": (
+        lambda x: F.layer_norm(x * 100, (32,)),
+        {"native_layer_norm": lambda op, *args: op(*args[:-1], 1e-6)},
+    ),
+    "border": (lambda x: F.avg_pool2d(x[None].exp(), 2), {"avg_pool2d": off_at_the_border}),
+    "moved inexactly": (lambda x: x.flip(0), {"flip": one_ulp_up}),
+    "integer": (lambda x: x.argmax(1), {"argmax": lambda op, *args: op(*args) + 1}),
+    "dtype": (torch.sin, {"sin": lambda op, x: op(x).double()}),
+    "narrowed where nothing narrows": (torch.argmax, {"argmax": lambda op, x: op(x).int()}),
+    "shape": (torch.sin, {"sin": lambda op, x: op(x)[None]}),
+    "NaN": (torch.log, {"log": lambda op, x: op(x).nan_to_num()}),
+    "lost write": (lambda x: x.clone().sin_(), {"sin_": lambda op, x: op(x.clone())}),
+    "changed argument": (torch.sin, {"sin": lambda op, x: x.sin_().clone()}),
+    "buffers": (
+        lambda x: F.batch_norm(x, x[0].clone(), x[1].abs(), training=True),
+        {"native_batch_norm": ignoring_statistics},
+    ),
+    "beside mask values": (lambda x: x + MASK.to(x.device), {"add": scaled_where_unmasked}),
+    "half away from zero": (
+        lambda x: x.mul(2).floor().div(2).round(),
+        {"round": lambda op, x: (x.abs() + 0.5).floor() * x.sign()},
+    ),
+    "hidden by bfloat16": (lambda x: x.bfloat16().exp(), {"exp": scaled}),
+    "hidden by zeros": (lambda x: torch.zeros_like(x) @ x.t(), {"mm": scaled}),
+    "hidden by NaN": (lambda x: (-x.abs()).sqrt(), {"sqrt": scaled}),
+    "hidden by cancellation": (lambda x: torch.cat([x, -x]).sum(), {"sum": scaled}),
+    "float32 inside float64": (
+        lambda x: x.double().exp(),
+        {"exp": lambda op, x: op(x.float()).double()},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_wrong_and_blamed(name):
+    function, replacements = FAULTS[name]
+    assert verdict_of(function, X).outcome == "ok"
+    verdict = verdict_of(function, X, **replacements)
+    assert verdict.outcome == "wrong"
+    assert len(verdict.causes) == 1
+
+
+def test_a_sum_in_another_order_passes():
+    terms = torch.cat([X.flatten(), -X.flatten()]) * 1000
+
+    def sequential(op, x):
+        return torch.as_tensor(x.numpy().cumsum(dtype=x.numpy().dtype)[-1])
+
+    assert sequential(None, terms) != terms.sum()
+    assert verdict_of(torch.sum, terms, sum=sequential).outcome == "ok"
+
+
+def test_a_result_that_is_all_cancellation_is_judged_on_other_values():
+    first, second = torch.linalg.qr(X.t()).Q.t()[:2]
+
+    def noisier(op, *args, **kwargs):
+        return op(*args, **kwargs) + 1e-7
+
+    def cosine(a, b):
+        return F.cosine_similarity(a, b, dim=0)
+
+    assert verdict_of(cosine, first, second, sum=noisier).outcome == "ok"
+    assert verdict_of(cosine, first, second, sum=scaled).outcome == "wrong"
+
+
+def test_an_unstable_formula_is_imprecise_only_under_the_cap():
+    def one_pass(op, x, *args, **kwargs):
+        return ((x * x).mean() - x.mean() ** 2) * x.numel() / (x.numel() - 1)
+
+    assert verdict_of(torch.var, X + 40, var=one_pass).outcome == "imprecise"
+    assert verdict_of(torch.var, X + 4000, var=one_pass).outcome == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("indices", "outcome"),
+    [([4, 0, 2], "ok"), ([0, 0, 2], "wrong"), ([0, 1, 2], "wrong"), ([0, 2, 9], "wrong")],
+)
+def test_tied_indices_must_be_distinct_and_point_at_the_values(indices, outcome):
+    def picking(op, *args):
+        return op(*args)[0], torch.tensor([indices])
+
+    assert verdict_of(lambda x: tuple(x.topk(3)), TIES, topk=picking).outcome == outcome
+
+
+def test_a_stable_sort_has_no_freedom():
+    def unstable(op, x, **kwargs):
+        values, indices = op(x.flip(-1), **kwargs)
+        return values, x.shape[-1] - 1 - indices
+
+    assert verdict_of(lambda x: x.argsort(stable=False), TIES, sort=unstable).outcome == "ok"
+    assert verdict_of(lambda x: x.argsort(stable=True), TIES, sort=unstable).outcome == "wrong"
+
+
+@pytest.mark.parametrize(("sign", "outcome"), [(-1, "ok"), (1, "wrong")])
+def test_singular_vectors_may_flip_only_in_pairs(sign, outcome):
+    def flipped(op, *args, **kwargs):
+        u, s, vh = op(*args, **kwargs)
+        return -u, s, sign * vh
+
+    verdict = verdict_of(lambda x: tuple(torch.linalg.svd(x)), X, _linalg_svd=flipped)
+    assert verdict.outcome == outcome
+
+
+def test_an_output_that_the_model_never_uses_is_a_note():
+    def bad_indices(op, *args):
+        values, indices = op(*args)
+        return values, indices[:1]
+
+    verdict = verdict_of(lambda x: x.max(1)[0], X, max=bad_indices)
+    assert verdict.outcome == "ok"
+    assert "never read by the model" in verdict.notes[0]
+    assert verdict_of(lambda x: x.max(1)[1], X, max=bad_indices).outcome == "wrong"
+
+
+def test_empty_may_hold_anything_of_the_right_shape():
+    garbage = verdict_of(torch.empty_like, X, empty_like=lambda op, x, **_: x * float("nan"))
+    assert garbage.outcome == "ok"
+    assert verdict_of(torch.empty_like, X, empty_like=lambda op, x, **_: x[0]).outcome == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("draw", "outcome"),
+    [
+        (lambda x: -torch.randn(x.shape), "ok"),
+        (lambda x: 1.1 * torch.randn(x.shape), "wrong"),
+        (lambda x: torch.randn(x.shape) + 0.1, "wrong"),
+        (lambda x: (torch.rand(x.shape) - 0.5) * 12**0.5, "wrong"),
+        (lambda x: torch.randn(x.shape[1]).expand_as(x).clone(), "wrong"),
+        (lambda x: torch.randn(x.shape, generator=torch.Generator().manual_seed(1)), "wrong"),
+    ],
+    ids=["another stream", "scale", "mean", "uniform", "rows repeat", "fixed key"],
+)
+def test_random_ops_are_judged_by_their_distribution(draw, outcome):
+    verdict = verdict_of(torch.randn_like, X, randn_like=lambda op, x, **_: draw(x))
+    assert verdict.outcome == outcome
+
+
+def test_dropout_must_rescale():
+    verdict = verdict_of(lambda x: F.dropout(x, 0.05, True), X, div_=lambda op, x, _: x)
+    assert verdict.outcome == "wrong"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x * float("nan"), lambda x: torch.linalg.pinv(x[:8, :2] @ x[:2, :8], rtol=1e-12)],
+    ids=["all NaN", "references disagree"],
+)
+def test_a_check_that_could_not_fail_is_unchecked(function):
+    assert verdict_of(function, X).outcome == "unchecked"
+
+
+def test_a_call_under_autocast_is_judged_in_the_dtype_that_the_backend_chose():
+    def under_autocast(function):
+        return torch.autocast("cpu")(lambda x: function(x))
+
+    product = under_autocast(lambda x: x @ x.t())
+    assert verdict_of(product, X).outcome == "ok"
+    assert verdict_of(product, X, mm=lambda op, *args: 1.2 * op(*args)).outcome == "wrong"
+    keeps_float32 = cpu_backend()
+    keeps_float32.adapter.autocasting = lambda dtype: torch.autocast("cpu", enabled=False)
+    assert check_case(keeps_float32, cases_of(product, X)[-1]).outcome == "ok"
+    assert verdict_of(under_autocast(torch.sin), X).outcome == "ok"
+
+
+def test_blame_falls_on_the_inner_op_of_a_composite():
+    verdict = verdict_of(lambda x: F.softmin(x, dim=1), X, neg=scaled)
+    assert [cause.lowering.op for cause in verdict.causes] == ["aten.neg"]
+
+
+def test_a_call_after_a_wrong_view_is_innocent():
+    verdict = verdict_of(lambda x: x.t().sin(), X, t=lambda op, x: x.reshape(32, 16))
+    assert verdict.outcome == "ok"
+
+
+def test_a_lowering_that_mishandles_strides_is_caught():
+    def as_contiguous(op, x):
+        return op(x.as_strided(x.shape, (x.shape[1], 1)))
+
+    assert verdict_of(lambda x: x.t().sin(), X, sin=as_contiguous).outcome == "wrong"
+
+
+@pytest.mark.parametrize("function", [F.gelu, lambda x: x @ x.t(), lambda x: x.softmax(1)])
+@pytest.mark.parametrize("scale", [1e-3, 1, 30])
+def test_the_quick_pass_of_a_whole_model_accepts_nothing_that_the_judge_would_not(function, scale):
+    reference = Reference(Trial.of(cases_of(function, X * scale)[-1]))
+    (right,) = reference.result.outputs
+    generator, answers = torch.Generator().manual_seed(0), set()
+    for error in (0, *(2.0**-power for power in range(12, 30)), torch.inf, torch.nan):
+        for size in (right.abs(), right.abs().max()):
+            off = right + error * size * torch.randn(right.shape, generator=generator).sign()
+            result = Result([off], reference.result.arguments)
+            passes = judge(reference, result, narrows=False).problem is None
+            answers.add((_is_near_the_cpu(reference, result), passes))
+    assert (True, False) not in answers
+    assert (False, False) in answers
+    assert (True, True) in answers or right.abs().max() > 500
+
+
+def test_indexing_by_a_scalar_tensor_is_named_for_its_view():
+    case = cases_of(lambda x, at: x[at], X, torch.tensor(1))[-1]
+    assert Reference(Trial.of(case)).label == "aten.select"

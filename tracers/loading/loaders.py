@@ -1,0 +1,96 @@
+"""Turning a target into a model and its inputs. This runs the user's code."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opcov.errors import OpcovError, suggestion
+from opcov.tracers.cases.maker import Detail
+from opcov.tracers.messages import Target, unknown_target
+
+
+@dataclass
+class Model:
+    module: torch.nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    approximate: bool = False
+    # It was built on the backend, so plain tensor attributes are there too.
+    built_on_device: bool = False
+    # Its forward pass differentiates.
+    needs_grad: bool = False
+    detail: Detail = field(default_factory=Detail)
+    # Recording and replaying happen inside this.
+    shortcuts: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    # Why its Graph is not to be stored.
+    no_graph: str | None = None
+
+
+def as_model(module: Any, args: Any, kwargs: Any = None) -> Model:
+    """Accept inputs as users give them: a tuple or list, one tensor, or a dict of keywords."""
+    if not isinstance(module, torch.nn.Module):
+        raise OpcovError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise OpcovError(f"keyword inputs must be a dict, not {type(kwargs).__name__}")
+    if isinstance(args, Mapping):
+        return Model(module, (), {**args, **(kwargs or {})})
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list):
+        raise OpcovError(f"inputs must be a tuple, a tensor or a dict, not {type(args).__name__}")
+    return Model(module, tuple(args), dict(kwargs or {}))
+
+
+def load_python(target: Target) -> Model:
+    source = _import_file(target) if target.kind == "file" else _import_module(target)
+    build = getattr(source, target.function, None)
+    if not callable(build):
+        functions = [name for name, value in vars(source).items() if callable(value)]
+        raise OpcovError(
+            f"{target.location} has no function {target.function!r}."
+            f"{suggestion(target.function, functions)} Define one that returns (module, args)."
+        )
+    built = build()
+    try:
+        if not isinstance(built, tuple | list) or len(built) not in (2, 3):
+            size = f" of {len(built)}" if isinstance(built, tuple | list) else ""
+            raise OpcovError(f"it returned {type(built).__name__}{size}")
+        return as_model(*built)
+    except OpcovError as error:
+        raise OpcovError(
+            f"{target.function}() in {target.location} must return (module, args) or "
+            f"(module, args, kwargs): {error}."
+        ) from None
+
+
+def _import_file(target: Target) -> ModuleType:
+    path = Path(target.location)
+    sys.path.insert(0, str(path.parent))
+    # A model in `random.py` must not replace the module of that name.
+    name = f"opcov_target_{path.stem}" if path.stem in sys.modules else path.stem
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _import_module(target: Target) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return importlib.import_module(target.location)
+    except ModuleNotFoundError as error:
+        if not f"{target.location}.".startswith(f"{error.name}."):
+            raise
+        function = "" if target.function == "build" else f":{target.function}"
+        raise OpcovError(unknown_target(target.location + function)) from None
