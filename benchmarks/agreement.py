@@ -18,9 +18,10 @@ from pathlib import Path
 import torch
 
 from opcov.pipeline import run_check
-from opcov.records.options import Options
+from opcov.records.options import Scope, Sources
 from opcov.runtime.environments import BackendSpec, resolve_backend
-from opcov.tracers.loading.libraries import load_library_model
+from opcov.runtime.resources import Resources
+from opcov.tracers.loading.libraries import library_model
 from opcov.tracers.messages import Target
 from opcov.tracers.targets import resolve
 
@@ -39,7 +40,7 @@ _LIVE_SECONDS = 900
 
 def store(target: Target, folder: Path) -> Path:
     torch.manual_seed(0)
-    model = load_library_model(target, pretrained=False)
+    model = library_model(target.kind, target.location)
     path = folder / f"{len(list(folder.iterdir()))}.pt"
     try:
         torch.save((model.module, model.args, model.kwargs), path)
@@ -77,9 +78,11 @@ def main() -> None:
     parser.add_argument("targets", nargs="*", default=MODELS.split())
     parser.add_argument("--backend", default="torchax")
     arguments = parser.parse_args()
-    backend, options = resolve_backend(arguments.backend), Options(modes=("eager",), guides=False)
+    backend, options = resolve_backend(arguments.backend), Resources()
     targets = [target for target in resolve(arguments.targets) if isinstance(target, Target)]
-    rows = run_check(targets, [backend], options).document["models"]
+    rows = run_check(targets, [backend], Scope(("eager",)), options, Sources(), guides=False)[
+        0
+    ].models
     with (
         tempfile.TemporaryDirectory() as folder,
         ThreadPoolExecutor(options.worker_count()) as pool,
@@ -90,12 +93,12 @@ def main() -> None:
     print("| Model | opcov | Whole model | Live | Agree |\n|---|---|---|---|---|")
     agreed = 0
     for row, live in zip(rows, lives, strict=True):
-        agrees = row["status"] == ("ready" if live["result"] == "right" else "blocked")
+        agrees = row.status == ("ready" if live["result"] == "right" else "blocked")
         agreed += agrees
-        why = ", ".join(f"{each['op']} {each['verdict']}" for each in row["blockers"])
-        status = " ".join(filter(None, (row["status"], why or row["reason"])))
+        why = ", ".join(f"{each.op} {each.verdict}" for each in row.blockers)
+        status = " ".join(filter(None, (row.status, why or row.reason)))
         seen = " ".join(f"{live['result']}: {live['detail']}".split())
-        print(f"| {row['model']} | {status} | {row['whole_model']} | {seen} | {agrees} |")
+        print(f"| {row.model} | {status} | {row.whole_model} | {seen} | {agrees} |")
     print(f"\n{agreed} of {len(rows)} agree on {backend.name}.")
 
 

@@ -21,11 +21,11 @@ from planting import JUDGES, Planting, Tally
 from opcov.formats.files import scratch_folder
 from opcov.formats.tracefile import read_trace
 from opcov.records.cases import Case
-from opcov.records.modes import MODES
-from opcov.records.options import Options
+from opcov.records.modes import DEFAULT_MODES
 from opcov.runtime.pool import Limits, Lost, Pool, Server
 from opcov.runtime.progress import progress
-from opcov.tracers.targets import starter_files
+from opcov.runtime.resources import Resources
+from opcov.tracers.kinds import Starter
 
 CASES_PER_LOWERING = 10
 _SECONDS = 600
@@ -114,16 +114,16 @@ def main() -> None:
     parser.add_argument("--op", default="*", help="plant only in lowerings of these aten ops")
     parser.add_argument("--model", default="*", help="use only these starter traces")
     arguments = parser.parse_args()
-    files = starter_files()
+    files = Starter().bundled()
     traces = [read_trace(files[name]) for name in fnmatch.filter(files, f"*:{arguments.model}")]
     # The faults and rewrites are of forward passes, and some cannot be differentiated.
-    uses = (use for trace in traces for mode in MODES for use in trace.modes[mode].uses)
+    uses = (use for trace in traces for mode in DEFAULT_MODES for use in trace.modes[mode].uses)
     by_id = {use.case.id: use.case for use in uses if not use.case.unchecked}
     cases = sorted(
         (case for case in by_id.values() if case.reader is None),
         key=lambda case: sorted(spec.shape for spec in case.tensors),
     )
-    options = Options()
+    options = Resources()
     limits = Limits(options.worker_count(), _SECONDS, options.memory_bytes(options.worker_count()))
     with scratch_folder() as scratch, contextlib.closing(Server(scratch)) as server:
         search_path = os.pathsep.join(

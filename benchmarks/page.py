@@ -5,37 +5,36 @@
 The stored run's models and cases are repeated under new names, to 1,000 models and 200,000 cases.
 """
 
-import json
 import math
 import resource
 import shutil
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
 from opcov import Run
-from opcov.formats.runfile import Row, read_run
+from opcov.formats.runfile import read_run
+from opcov.records.run import RunRecord
 from opcov.results.planning import with_rankings
 
 MODELS, CASES, OPS = 1000, 200_000, 250
 
 
-def enlarged(document: Row) -> Row:
-    def repeated(table: str, times: int) -> list[Row]:
-        rows = document[table]
-        return [row | {"model": f"{row['model']}-{n}"} for n in range(times) for row in rows]
+def enlarged(run: RunRecord) -> RunRecord:
+    def repeated(rows):
+        return tuple(replace(row, model=f"{row.model}-{n}") for n in range(copies) for row in rows)
 
-    copies, verdicts = math.ceil(MODELS / len(document["traces"])), document["verdicts"]
-    extra = [
-        verdicts[n % len(verdicts)] | {"case": str(n), "op": f"op{n % OPS}"}
+    copies, verdicts = math.ceil(MODELS / len(run.traces)), run.verdicts
+    extra = (
+        replace(verdicts[n % len(verdicts)], case=str(n), op=f"op{n % OPS}")
         for n in range(CASES - len(verdicts))
-    ]
-    tables = {name: repeated(name, copies) for name in ("traces", "models")}
-    # Through JSON, so that no rows are shared.
-    return json.loads(json.dumps(document | tables | {"verdicts": verdicts + extra}))
+    )
+    tables = {"traces": repeated(run.traces), "models": repeated(run.models)}
+    return replace(run, **tables, verdicts=(*verdicts, *extra))
 
 
 def main(stored: Path) -> None:
@@ -50,7 +49,7 @@ def main(stored: Path) -> None:
         page.goto(path.as_uri())
         page.screenshot()
         opened, size = time.perf_counter() - start, path.stat().st_size
-    print(f"{len(document['traces'])} models and {len(document['verdicts']):,} cases")
+    print(f"{len(document.traces)} models and {len(document.verdicts):,} cases")
     print(f"ranked and rendered in {rendered:.1f} s and {peak:.2f} GiB")
     print(f"the {size / 1e6:.1f} MB page opens in {opened:.2f} s")
 

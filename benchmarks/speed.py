@@ -23,9 +23,10 @@ from measuring import Cost, measured, opcov
 from opcov.checking.checker import cases_of, in_batches
 from opcov.checking.selection import as_checked
 from opcov.formats.tracefile import read_trace
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.runtime.environments import BackendSpec, resolve_backend
 from opcov.runtime.pool import Limits, Pool, Server
+from opcov.runtime.resources import Resources
 
 MODELS = """
     torchvision:resnet18 torchvision:mobilenet_v3_small torchvision:squeezenet1_1
@@ -36,8 +37,8 @@ MODELS = """
 
 
 def floor(backend: BackendSpec, traces: Path, modes: tuple[str, ...], scratch: Path) -> Cost:
-    options = Options(modes=modes)
-    cases = cases_of(as_checked(read_trace(path), options) for path in traces.glob("*.json"))
+    scope, options = Scope(modes), Resources()
+    cases = cases_of(as_checked(read_trace(path), scope) for path in traces.glob("*.json"))
     workers = options.worker_count()
     variables = backend.environment() | {"PYTHONPATH": str(Path(__file__).parent)}
     with measured() as cost, contextlib.closing(Server(scratch)) as server:
@@ -47,7 +48,7 @@ def floor(backend: BackendSpec, traces: Path, modes: tuple[str, ...], scratch: P
             "floor:Floor",
             backend.adapter,
             backend.name,
-            options.settings,
+            scope.settings,
         )
         pool = Pool(server, Limits(workers, options.timeout, options.memory_bytes(workers)))
         results = [done.result for done in pool.run(in_batches(cases.values(), {}, False))]
@@ -57,7 +58,7 @@ def floor(backend: BackendSpec, traces: Path, modes: tuple[str, ...], scratch: P
 def compare(
     backend: BackendSpec, models: list[str], all_modes: list[tuple[str, ...]], folder: Path
 ) -> None:
-    with measured() as today, ThreadPoolExecutor(Options().worker_count()) as pool:
+    with measured() as today, ThreadPoolExecutor(Resources().worker_count()) as pool:
         lives = list(pool.map(lambda model: run_live(backend, model)["result"], models))
     print(f"\n{backend.name}: (a) {today}; {lives.count('right')} of {len(models)} run right")
     for modes in all_modes:

@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 
+from opcov.backends.descriptors import DEFAULT_BACKEND
 from opcov.errors import OpcovError
 from opcov.pipeline import run_check
 from opcov.records.backends import Settings
-from opcov.records.modes import MODES
-from opcov.records.options import TIMEOUT, Options, parse_dtype, parse_modes
+from opcov.records.modes import DEFAULT_MODES, parse_modes
+from opcov.records.options import TIMEOUT, Scope, Sources, parse_dtype
 from opcov.run import Run
 from opcov.runtime.environments import resolve_backends
+from opcov.runtime.resources import Resources
 from opcov.tracers.job import Tracer
+from opcov.tracers.kinds import InMemory
 from opcov.tracers.loading.loaders import as_model
 from opcov.tracers.messages import Target
 
@@ -22,8 +25,8 @@ def check(
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    backend: str | Sequence[str] = "torchax",
-    mode: str | Sequence[str] = MODES,
+    backend: str | Sequence[str] = DEFAULT_BACKEND,
+    mode: str | Sequence[str] = DEFAULT_MODES,
     name: str | None = None,
     x64: bool = False,
     matmul_precision: str | None = None,
@@ -44,20 +47,27 @@ def check(
         model = as_model(module, args, kwargs)
     except OpcovError as error:
         raise OpcovError(f"opcov.check takes a module and its inputs: {error}.") from None
-    options = Options(
+    scope = Scope(
         modes=parse_modes(_several(mode)),
         settings=Settings(x64, matmul_precision),
         whole_model=whole_model,
-        guides=guides,
-        timeout=timeout,
         dtype=parse_dtype(dtype),
         probe=probe,
         full_size=full_size,
-        cache=cache,
     )
-    target = Target(name or type(module).__name__, "object")
+    target = Target(name or type(module).__name__, InMemory.name)
     backends = resolve_backends(_several(backend))
-    return Run(run_check([target], backends, options, lambda: Tracer(model)).document)
+    resources = Resources(timeout=timeout, cache=cache)
+    run, _ = run_check(
+        [target],
+        backends,
+        scope,
+        resources,
+        Sources(),
+        guides=guides,
+        make_tracer=lambda: Tracer(model=model),
+    )
+    return Run(run)
 
 
 def _several(value: str | Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Errors that users see, and the helpers that keep them to one line."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class OpcovError(Exception):
@@ -23,3 +23,10 @@ def one_line(error: BaseException, limit: int = 300) -> str:
 def printable(text: str) -> str:
     """Text from models and traces must not steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def some(models: Iterable[str], quote: Callable[[str], str] = str) -> str:
+    first, *rest = dict.fromkeys(models)
+    if len(rest) < 2:
+        return " and ".join(map(quote, (first, *rest)))
+    return f"{quote(first)} and {len(rest)} more models"

@@ -13,6 +13,7 @@ from opcov.errors import OpcovError, suggestion
 from opcov.formats import runfile
 from opcov.formats.files import prepare_folder, write_atomically
 from opcov.formats.weights import check_weights
+from opcov.records.run import ModelRow, RunRecord, TraceRow
 from opcov.reports import guides, ledger, page, tables, terminal, workaround
 from opcov.reports.layout import WORKAROUND, Layout
 from opcov.results import planning
@@ -21,8 +22,11 @@ from opcov.results import planning
 class Run:
     """Verdicts, statuses and ranking, with every version and setting that produced them."""
 
-    def __init__(self, document: runfile.Row) -> None:
-        self._document = document
+    def __init__(self, document: RunRecord | Mapping[str, object]) -> None:
+        """`document` may be the content of a run.json."""
+        if isinstance(document, Mapping):
+            document = runfile.decode_run(msgspec.json.encode(document), "The document")
+        self._run = document
         self._layout = Layout(document)
 
     @classmethod
@@ -33,37 +37,37 @@ class Run:
     @cached_property
     def models(self) -> pd.DataFrame:
         """One row for each model, backend and mode."""
-        return tables.models(self._document)
+        return tables.models(self._run.models)
 
     @cached_property
     def ops(self) -> pd.DataFrame:
         """The blockers of each backend and mode, in the order in which to fix them."""
-        return tables.ops(self._document)
+        return tables.ops(self._run)
 
     @cached_property
     def fallbacks(self) -> pd.DataFrame:
         """The ops that run on the CPU, by how many models and calls they slow."""
-        return tables.fallbacks(self._document)
+        return tables.fallbacks(self._run)
 
     @cached_property
     def cases(self) -> pd.DataFrame:
         """One row for each distinct call, backend and mode."""
-        return tables.cases(self._document)
+        return tables.cases(self._run)
 
     @cached_property
     def latent(self) -> pd.DataFrame:
         """The faults that only probes met."""
-        return tables.latent(self._document)
+        return tables.latent(self._run)
 
     def weighted(self, weights: Mapping[str, float]) -> "Run":
         """The same run, ranked with these weights. Other models weigh 1."""
         checked = check_weights(weights, self._layout.guides)
-        return Run(planning.with_rankings(self._document, checked))
+        return Run(planning.with_rankings(self._run, checked))
 
     def what_if(self, ops: str | Iterable[str]) -> pd.DataFrame:
         """The status and remaining blockers of each blocked model, were these ops fixed."""
-        rows = planning.what_if(self._document, [ops] if isinstance(ops, str) else ops)
-        return pd.DataFrame(rows, columns=["model", "backend", "mode", "status", "blockers"])
+        rows = planning.what_if(self._run, [ops] if isinstance(ops, str) else ops)
+        return tables.models(rows, "model backend mode status blockers")
 
     def guide(self, model: str) -> str:
         """A model's fix guide, as Markdown."""
@@ -76,30 +80,30 @@ class Run:
         return guides.guide(self._layout, trace, rows)
 
     @cached_property
-    def _by_model(self) -> dict[str, tuple[runfile.Row, list[runfile.Row]]]:
+    def _by_model(self) -> dict[str, tuple[TraceRow, list[ModelRow]]]:
         rows = defaultdict(list)
-        for row in self._document["models"]:
-            rows[row["model"]].append(row)
-        return {trace["model"]: (trace, rows[trace["model"]]) for trace in self._document["traces"]}
+        for row in self._run.models:
+            rows[row.model].append(row)
+        return {trace.model: (trace, rows[trace.model]) for trace in self._run.traces}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write run.json, the CSV tables, the page, the guides and the repros."""
         folder, layout = Path(folder), self._layout
         prepare_folder(folder)
-        write_atomically(folder / runfile.NAME, msgspec.json.encode(self._document) + b"\n")
+        write_atomically(folder / runfile.NAME, runfile.encode_run(self._run))
         for name in ("models", "ops", "fallbacks", "cases"):
             write_atomically(folder / f"{name}.csv", tables.to_csv(getattr(self, name)))
         for name, table in (
             ("latent", self.latent),
-            ("ledger", ledger.table(self._document["traces"])),
+            ("ledger", ledger.table(self._run.traces)),
         ):
             if len(table) or (folder / f"{name}.csv").exists():
                 write_atomically(folder / f"{name}.csv", tables.to_csv(table))
         texts = {"report.html": page.page(layout), WORKAROUND: workaround.workaround(layout)}
         texts |= {path: self.guide(model) for model, path in layout.guides.items()}
         for (backend, blocker), row in layout.guidance.items():
-            for found in (found for found in row["explanations"] if found["repro"]):
-                texts[layout.repros[backend, blocker, found["case"]]] = found["repro"]
+            for found in (found for found in row.explanations if found.repro):
+                texts[layout.repros[backend, blocker, found.case]] = found.repro
         for parent in {(folder / path).parent for path in texts}:
             prepare_folder(parent)
         for path, text in texts.items():
@@ -107,4 +111,4 @@ class Run:
                 write_atomically(folder / path, text.encode())
 
     def __repr__(self) -> str:
-        return terminal.as_text(self._document)
+        return terminal.as_text(self._run)

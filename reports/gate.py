@@ -2,12 +2,12 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from opcov.errors import printable
+from opcov.errors import printable, some
 from opcov.gating.changes import Change
 from opcov.gating.result import Result
 from opcov.records.verdicts import State
@@ -41,13 +41,6 @@ class _Group:
     @property
     def models(self) -> list[str]:
         return list(dict.fromkeys(change.model for change in self.changes))
-
-
-def some(models: Iterable[str], quote: Quote = str) -> str:
-    first, *rest = dict.fromkeys(models)
-    if len(rest) < 2:
-        return " and ".join(map(quote, (first, *rest)))
-    return f"{quote(first)} and {len(rest)} more models"
 
 
 def _ops(change: Change) -> tuple[str, ...]:

@@ -5,28 +5,28 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from opcov.formats.runfile import Row
+from opcov.records.run import TraceRow
+from opcov.reports.tables import frame
 
 
-def table(traces: Sequence[Row]) -> pd.DataFrame:
-    rows = [
-        trace | (trace["obstacle"] or {}) | {"traced": not trace["obstacle"]}
-        for trace in traces
-        if trace.get("group")
-    ]
-    columns = "model group traced approximate cause error way_out notes"
-    return pd.DataFrame(rows, columns=columns.split())
+def table(traces: Sequence[TraceRow]) -> pd.DataFrame:
+    return frame(
+        (trace for trace in traces if trace.group),
+        "model group traced approximate cause error way_out notes",
+        traced=lambda trace: not trace.obstacle,
+        cause=lambda trace: trace.obstacle and trace.obstacle.cause,
+        error=lambda trace: trace.obstacle and trace.obstacle.error,
+        way_out=lambda trace: trace.obstacle and trace.obstacle.way_out,
+    )
 
 
-def totals(traces: Sequence[Row]) -> Iterator[str]:
+def totals(traces: Sequence[TraceRow]) -> Iterator[str]:
     """One line for each part of the suite. Its numbers add up to the part's size."""
-    for group in dict.fromkeys(
-        sorted((t["group"] for t in traces if t.get("group")), reverse=True)
-    ):
-        members = [trace for trace in traces if trace.get("group") == group]
-        traced = [trace for trace in members if not trace["obstacle"]]
-        approximate = sum(trace["approximate"] for trace in traced)
-        causes = Counter(trace["obstacle"]["cause"] for trace in members if trace["obstacle"])
+    for group in dict.fromkeys(sorted((t.group for t in traces if t.group), reverse=True)):
+        members = [trace for trace in traces if trace.group == group]
+        traced = [trace for trace in members if not trace.obstacle]
+        approximate = sum(trace.approximate for trace in traced)
+        causes = Counter(trace.obstacle.cause for trace in members if trace.obstacle)
         listed = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
         yield (
             f"TorchBench {group}/: {len(members)} = {len(traced) - approximate} traced + "

@@ -1,70 +1,68 @@
 """A run as DataFrames and CSV."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 import pandas as pd
 
+from opcov.records.run import ModelRow, RunRecord
 from opcov.records.verdicts import Outcome
 
-Document = Mapping[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def models(document: Document) -> pd.DataFrame:
-    outcomes = get_args(Outcome)
-    rows = [
-        row
-        | {name: [item["op"] for item in row[name]] for name in ("blockers", "fallbacks")}
-        | {f"cases_{outcome}": row["verdicts"].get(outcome, 0) for outcome in outcomes}
-        for row in document["models"]
-    ]
-    columns = [
-        "model",
-        "backend",
-        "mode",
-        "status",
-        "blockers",
-        "fallbacks",
-        "whole_model",
-        "reason",
-    ]
-    added = ["approximate", "reduced"]
-    return pd.DataFrame(
-        rows, columns=columns + [f"cases_{outcome}" for outcome in outcomes] + added
+def frame(rows: Iterable[object], names: str, **derived: Callable[[Any], object]) -> pd.DataFrame:
+    """A column for each name, which is a field of the rows unless it is derived."""
+    getters = [derived.get(name) or operator.attrgetter(name) for name in names.split()]
+    cells = ([_listed(get(row)) for get in getters] for row in rows)
+    return pd.DataFrame(cells, columns=names.split())
+
+
+def _listed(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def models(rows: Iterable[ModelRow], names: str = "") -> pd.DataFrame:
+    def count(outcome: Outcome) -> Callable[[ModelRow], int]:
+        return lambda row: row.verdicts.get(outcome, 0)
+
+    counts = {f"cases_{outcome}": count(outcome) for outcome in get_args(Outcome)}
+    every = "model backend mode status blockers fallbacks whole_model reason"
+    every += f" {' '.join(counts)} approximate reduced"
+    return frame(
+        rows,
+        names or every,
+        blockers=lambda row: [blocker.op for blocker in row.blockers],
+        fallbacks=lambda row: [fallback.op for fallback in row.fallbacks],
+        **counts,
     )
 
 
-def ops(document: Document) -> pd.DataFrame:
-    columns = "backend mode rank op verdict kind models_unblocked models_blocked source detail"
-    columns += " advice models id"
-    return pd.DataFrame(document["ranking"], columns=columns.split())
+def ops(run: RunRecord) -> pd.DataFrame:
+    names = "backend mode rank op verdict kind models_unblocked models_blocked source detail"
+    return frame(run.ranking, f"{names} advice models id")
 
 
-def fallbacks(document: Document) -> pd.DataFrame:
-    columns = ["backend", "mode", "rank", "op", "calls", "models"]
-    return pd.DataFrame(document["fallback_ranking"], columns=columns)
+def fallbacks(run: RunRecord) -> pd.DataFrame:
+    return frame(run.fallback_ranking, "backend mode rank op calls models")
 
 
-def latent(document: Document) -> pd.DataFrame:
-    rows = [
-        row | {"probes": [f"{found['call']} with {found['probe']}" for found in row["probes"]]}
-        for row in document.get("latent", ())
-    ]
-    columns = "backend mode op verdict kind source detail probes models id"
-    return pd.DataFrame(rows, columns=columns.split())
+def latent(run: RunRecord) -> pd.DataFrame:
+    return frame(
+        run.latent,
+        "backend mode op verdict kind source detail probes models id",
+        probes=lambda row: [f"{found.call} with {found.probe}" for found in row.probes],
+    )
 
 
-def cases(document: Document) -> pd.DataFrame:
-    def describe(lowering: Mapping[str, str]) -> str:
-        return lowering["op"] + (f" ({lowering['source']})" if lowering["source"] else "")
-
-    rows = [
-        row | {"lowerings": list(map(describe, row["lowerings"]))} for row in document["verdicts"]
-    ]
-    columns = "backend mode op verdict detail call rule margin lowerings fallbacks blockers notes"
-    columns += " models seconds case reduced probe cached"
-    return pd.DataFrame(rows, columns=columns.split())
+def cases(run: RunRecord) -> pd.DataFrame:
+    return frame(
+        run.verdicts,
+        "backend mode op verdict detail call rule margin lowerings fallbacks blockers notes "
+        "models seconds case reduced probe cached",
+        lowerings=lambda row: [f"{p.op} ({p.source})" if p.source else p.op for p in row.lowerings],
+    )
 
 
 def to_csv(table: pd.DataFrame) -> bytes:

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from opcov.formats.runfile import Row, read_run
+from opcov.formats.runfile import read_run
+from opcov.records.run import RunRecord
 from opcov.reports.guides import code
 
 SAMPLES = 6
@@ -56,24 +57,24 @@ def runs_entry(test_file: Path) -> Callable[[str], bool]:
     return lambda entry: not {entry, entry.rpartition(".")[0]} & skipped
 
 
-def _rows(run: Row, is_run: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
+def _rows(run: RunRecord, is_run: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
     failing = defaultdict(list)
-    for row in run["verdicts"]:
-        for blocker in row["blockers"]:
-            failing[blocker, row["case"]].append(row)
-    first = {row["id"]: row for row in reversed(run["ranking"])}
-    for guidance in run["guidance"]:
-        blocker = first[guidance["id"]]
-        confirmed = [found for found in guidance["explanations"] if found["repro"]]
-        if blocker["advice"] or not confirmed:
+    for row in run.verdicts:
+        for blocker in row.blockers:
+            failing[blocker, row.case].append(row)
+    first = {row.id: row for row in reversed(run.ranking)}
+    for guidance in run.guidance:
+        blocker = first[guidance.id]
+        confirmed = [found for found in guidance.explanations if found.repro]
+        if blocker.advice or not confirmed:
             continue
-        rows = (row for found in confirmed for row in failing[blocker["id"], found["case"]])
-        row = min(rows, key=lambda row: (row["mode"] != "eager", len(row["blockers"])))
-        entry = min(row["models"], key=len).partition(":")[2]
-        own = "no gradients" if row["mode"] == "train" else "run" if is_run(entry) else "skip"
-        detail = re.sub(r"; \d+ of \d+ elements differ|(?<!\w)/\S+", "", row["detail"])
+        rows = (row for found in confirmed for row in failing[blocker.id, found.case])
+        row = min(rows, key=lambda row: (row.mode != "eager", len(row.blockers)))
+        entry = min(row.models, key=len).partition(":")[2]
+        own = "no gradients" if row.mode == "train" else "run" if is_run(entry) else "skip"
+        detail = re.sub(r"; \d+ of \d+ elements differ|(?<!\w)/\S+", "", row.detail)
         detail = detail if len(detail) <= _WIDTH else f"{detail[: _WIDTH - 3]}..."
-        cells = (code(blocker["op"]), row["verdict"], code(detail), code(entry), row["mode"], own)
+        cells = (code(blocker.op), row.verdict, code(detail), code(entry), row.mode, own)
         yield tuple(cell.replace("|", "\\|") for cell in cells)
 
 
@@ -90,8 +91,8 @@ def main(arguments: list[str]) -> None:
     for folder, test_file in zip(arguments[::2], arguments[1::2], strict=True):
         run = read_run(Path(folder))
         rows = _by_root_cause(sorted(_rows(run, runs_entry(Path(test_file)))))
-        info, hidden = run["backends"][0], sum(row[-1] == "run" for row in rows)
-        print(f"\n## {info['name']} {info['version']}\n")
+        info, hidden = run.backends[0], sum(row[-1] == "run" for row in rows)
+        print(f"\n## {info.name} {info.version}\n")
         print(f"{len(rows)} defects, of which {hidden} are in entries that its own tests run.\n")
         print(
             "| Op | Verdict | What happens | Entry | Mode | Own tests |\n|---|---|---|---|---|---|"

@@ -5,15 +5,16 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from opcov.checking.tracing import trace_models
-from opcov.formats.files import scratch_folder
+from opcov.checking.bench import bench
 from opcov.formats.tracefile import write_trace
-from opcov.records.options import Options
+from opcov.records.options import Scope, Sources
+from opcov.runtime.resources import Resources
+from opcov.tracers.kinds import PythonFile, Starter
 from opcov.tracers.loading.weights import NOTE
-from opcov.tracers.messages import STARTER, Target
+from opcov.tracers.messages import Target
 
 MODELS = Path(__file__).with_name("starter_models.py")
-FOLDER = Path(__file__).parent.parent / "tracers" / STARTER
+FOLDER = Path(__file__).parent.parent / "tracers" / Starter.name
 _MODES = ("eager", "export", "train")
 
 
@@ -24,9 +25,11 @@ def main(names: list[str]) -> None:
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
     }
     names = names or list(descriptions)
-    targets = [Target(f"{STARTER}:{name}", "file", str(MODELS), name) for name in names]
-    with scratch_folder() as scratch:
-        traced = trace_models(targets, Options(modes=_MODES, whole_model=False), scratch)
+    targets = [
+        Target(f"{Starter.name}:{name}", PythonFile.name, str(MODELS), name) for name in names
+    ]
+    with bench((), Scope(_MODES, whole_model=False), Resources()) as started:
+        traced = started.trace(targets, Sources())
     for name, each in zip(names, traced, strict=True):
         if error := each.trace.modes["eager"].error:
             sys.exit(f"{name}: {error}")

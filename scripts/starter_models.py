@@ -8,10 +8,9 @@ import torch
 import torchaudio
 import transformers
 
-from opcov.tracers.loading.libraries import load_library_model, transformers_inputs
+from opcov.tracers.loading.libraries import library_model, transformers_inputs
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.loading.weights import make_revealing
-from opcov.tracers.messages import Target
 
 Built = tuple[torch.nn.Module, tuple[object, ...], dict[str, object]]
 
@@ -21,7 +20,7 @@ def _built(model: Model) -> Built:
 
 
 def _named(library: str, name: str) -> Built:
-    return _built(load_library_model(Target(name, library, name), pretrained=False))
+    return _built(library_model(library, name))
 
 
 def _text_model(module: torch.nn.Module) -> Built:

@@ -1,7 +1,9 @@
 import copy
+import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,4 +74,10 @@ def test_the_wheel_holds_one_package_and_runs_alone(tmp_path):
     targets = (ROOT / "examples" / "your_own_model.py", "starter:vit")
     run = check(tmp_path / "out", *targets, "--backend", "device:cpu", cwd=site)
     assert {row["status"] for row in run["models"]} == {"ready"}
-    assert (site / "opcov" / "tracers" / "starter" / "vit.json").exists()
+    sources = {path.relative_to(ROOT / "opcov") for path in files_under(ROOT / "opcov")}
+    assert sources == {path.relative_to(site / "opcov") for path in files_under(site / "opcov")}
+
+
+def files_under(folder):
+    walk = os.walk(folder, followlinks=True)
+    return [Path(at, name) for at, _, names in walk if "__pycache__" not in at for name in names]

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import pkgutil
 import random
 import sys
 import warnings
@@ -16,15 +17,14 @@ import torch._dynamo
 import torch.export._trace
 
 from opcov.errors import OpcovError, one_line
+from opcov.records.modes import MODES
 from opcov.records.traces import Recording, Trace
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.tracers.loading import opinfo
-from opcov.tracers.loading.libraries import load_library_model
-from opcov.tracers.loading.loaders import Model, load_python
-from opcov.tracers.messages import LIBRARIES, OPINFO, TORCHBENCH, Job, Progress
-from opcov.tracers.recording.recorders import ModelRecorder, ProgramRecorder
+from opcov.tracers.kinds import KINDS
+from opcov.tracers.loading.loaders import Model, handed
+from opcov.tracers.messages import Job, Progress
+from opcov.tracers.recording.recorders import ModelRecorder
 from opcov.tracers.recording.sites import source_line
-from opcov.tracers.torchbench.loader import load_torchbench_model
 
 _LIBRARY_NAMES = (
     *("torch", "torchvision", "torchaudio", "timm", "transformers", "diffusers"),
@@ -33,13 +33,10 @@ _LIBRARY_NAMES = (
 
 
 class Tracer:
-    """Serves tracing jobs. `model` is what a target of kind `object` stands for.
+    """Serves tracing jobs. Modules in `preload` are imported here, not in each model's process."""
 
-    Modules in `preload` are imported once here, and not in each model's process.
-    """
-
-    def __init__(self, model: Model | None = None, preload: Sequence[str] = ()) -> None:
-        self._model = model
+    def __init__(self, preload: Sequence[str] = (), model: Model | None = None) -> None:
+        handed.extend(filter(None, [model]))
         for name in preload:
             # A model that needs it will fail to import it, and say so.
             with contextlib.suppress(Exception):
@@ -48,7 +45,7 @@ class Tracer:
     def start(self) -> None:
         # One thread gives the same floats whatever the core count, and is safe after a fork.
         torch.set_num_threads(1)
-        # The fast path is CPU and CUDA only, and importing torchax turns it off too.
+        # The fast path is CPU and CUDA only, and the JAX backends turn it off too.
         torch.backends.mha.set_fastpath_enabled(False)
         warnings.simplefilter("ignore")
 
@@ -56,49 +53,33 @@ class Tracer:
         random.seed(0)
         np.random.seed(0)
         torch.manual_seed(0)
-        if job.target.kind == OPINFO:
-            opinfo.trace_entry(job, notify)
-            return
-        recorder: ModelRecorder | ProgramRecorder
-        is_program = job.target.kind == "pt2"
-        try:
-            if is_program:
-                recorder = ProgramRecorder(job.target.location)
-            else:
-                recorder = ModelRecorder(self._load(job), job.dtype)
-        except OpcovError as error:
-            notify(Progress(error=str(error), bad_input=job.target.kind != TORCHBENCH))
-            return
-        except (Exception, SystemExit) as error:
-            notify(Progress(error=f"the model could not be built: {_explain(error)}"))
-            return
-        loaded = (sys.modules[name] for name in _LIBRARY_NAMES if name in sys.modules)
-        versions = {each.__name__: str(getattr(each, "__version__", "unknown")) for each in loaded}
-        model, dtype = recorder.model, None if is_program else job.dtype
-        head = Trace(job.target.name, {}, versions, model.notes, dtype, model.approximate)
-        notify(Progress(head=head))
-        for mode in job.modes:
-            notify(_trace(mode, recorder, job.graphs))
-
-    def _load(self, job: Job) -> Model:
-        if job.target.kind in LIBRARIES:
-            return load_library_model(job.target, job.pretrained)
-        if job.target.kind == TORCHBENCH:
-            return load_torchbench_model(job)
-        model = self._model or load_python(job.target)
-        for name, tensor in model.module.state_dict(keep_vars=True).items():
-            if isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu":
-                raise OpcovError(
-                    f"{job.target.name} has {name} on {tensor.device}. opcov traces on the CPU: "
-                    "give it the model before moving it."
-                )
-        return model
+        pkgutil.resolve_name(KINDS[job.target.kind].tracer)(job, notify)
 
 
-def _trace(mode: str, recorder: ModelRecorder | ProgramRecorder, graphs: Path | None) -> Progress:
+def trace_model(job: Job, notify: Callable[[Progress], None]) -> None:
+    kind = KINDS[job.target.kind]
+    try:
+        model: Model = pkgutil.resolve_name(kind.loader)(job)
+        dtype = None if model.program else job.scope.dtype
+        recorder = ModelRecorder(model, dtype)
+    except OpcovError as error:
+        notify(Progress(error=str(error), bad_input=kind.is_named_by_user))
+        return
+    except (Exception, SystemExit) as error:
+        notify(Progress(error=f"the model could not be built: {_explain(error)}"))
+        return
+    loaded = (sys.modules[name] for name in _LIBRARY_NAMES if name in sys.modules)
+    versions = {each.__name__: str(getattr(each, "__version__", "unknown")) for each in loaded}
+    head = Trace(job.target.name, {}, versions, model.notes, dtype, model.approximate)
+    notify(Progress(head=head))
+    for mode in job.modes:
+        notify(_trace(mode, recorder, job.scratch if job.scope.whole_model else None))
+
+
+def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
     model = recorder.model
     try:
-        graph = recorder.record(mode)
+        graph = recorder.record(MODES[mode])
     except OpcovError as error:
         return Progress(mode, Recording(error=str(error)))
     except (Exception, SystemExit) as error:

@@ -12,11 +12,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from opcov.backends import DEVICE_PREFIX, cures, fingerprint
+from opcov.backends import cures, fingerprint
+from opcov.backends.descriptors import DEVICE_PREFIX
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
 from opcov.calls.operations import resolve
-from opcov.records.backends import Settings
+from opcov.records.backends import Setting, Settings
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
 from opcov.records.names import without_overload
@@ -106,7 +107,7 @@ class Adapter:
         # The CPU is the control, and is not there to test a compiler.
         self.compiler = "aot_eager" if self.platform == "cpu" else named
 
-    def effective_settings(self) -> dict[str, Any]:
+    def effective_settings(self) -> dict[str, Setting]:
         return {"x64": not self.narrows, "matmul_precision": self.precision}
 
     @contextlib.contextmanager

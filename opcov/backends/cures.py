@@ -1,4 +1,9 @@
-"""Stand-ins for a broken lowering. This is copied into workaround.py, so it imports no opcov."""
+"""Stand-ins for broken lowerings. This heads workaround.py, so it imports no opcov.
+
+Import workaround.py before running a model. Each entry of its CURES made a blocker's failing calls
+pass. A detour copies tensors to the CPU and back, so it is slow and does not work under jax.jit.
+NOT_CURED lists what still fails.
+"""
 
 import copy
 import functools

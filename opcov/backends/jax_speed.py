@@ -13,6 +13,8 @@ import numpy as np
 # A context keeps the types and constants of every program that was built in it.
 _PROGRAMS_PER_CONTEXT = 100
 _SLOW_SECONDS = 0.1
+# The releases of JAX whose private code the patch below was tested on.
+_KNOWN = ("0.4.35", "0.10.")
 
 
 def lighten_compilation() -> None:
@@ -24,7 +26,8 @@ def lighten_compilation() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", _SLOW_SECONDS)
     # Loading MLIR's dialects into a new context is a third of the cost of a small program.
     mlir: Any = importlib.import_module("jax._src.interpreters.mlir")
-    if make := getattr(mlir, "make_ir_context", None):
+    make = getattr(mlir, "make_ir_context", None)
+    if make and jax.__version__.startswith(_KNOWN) and not os.environ.get("OPCOV_NO_JAX_PATCH"):
         contexts = (each for _ in itertools.count() for each in [make()] * _PROGRAMS_PER_CONTEXT)
         mlir.make_ir_context = contexts.__next__
 

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from opcov.errors import OpcovError
-from opcov.formats.runfile import Row
 
 _ENTRY_POINTS = "torch_xla/csrc/aten_xla_type.cpp"
 _GENERATED = "torch_xla/csrc/ops/ops_lower_fn.cpp"
@@ -22,14 +21,7 @@ class XlaSource:
                 f"Cannot read {error.filename}. Give --xla-source a checkout of pytorch/xla."
             ) from None
 
-    def annotate(self, document: Row) -> None:
-        """Put `file:line` in place of a run's counter names."""
-        blockers = [blocker for model in document["models"] for blocker in model["blockers"]]
-        sources = {key: self._locate(key) for key in {blocker["id"] for blocker in blockers}}
-        for row in (*blockers, *document["ranking"]):
-            row["source"] = sources[row["id"]] or row["source"]
-
-    def _locate(self, blocker: str) -> str | None:
+    def locate(self, blocker: str) -> str | None:
         """`file:line` for a blocker id such as `xla::cumsum`."""
         if not blocker.startswith("xla::"):
             return None

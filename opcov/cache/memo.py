@@ -12,8 +12,7 @@ import opcov
 from opcov.cache.store import Store, digest
 from opcov.records.backends import BackendInfo
 from opcov.records.jobs import Survey
-from opcov.records.options import Options
-from opcov.runtime.environments import BackendSpec
+from opcov.records.options import Scope
 
 Known = tuple[BackendInfo, Survey]
 # File systems round their times, some to two seconds.
@@ -25,14 +24,14 @@ _VOLATILE = ("_", "OLDPWD", "SHLVL")
 class Memo:
     """What a worker last said of itself, for as long as no file that it loaded is touched."""
 
-    def __init__(self, spec: BackendSpec, options: Options) -> None:
+    def __init__(self, python: str, adapter: str, scope: Scope, is_on: bool = True) -> None:
         self._began = time.time_ns()
         self._store = Store()
-        self._python = spec.python
-        self._is_on = options.cache and not options.scheduler
+        self._python = python
+        self._is_on = is_on
         variables = sorted(pair for pair in os.environ.items() if pair[0] not in _VOLATILE)
         place = (platform.node(), psutil.boot_time(), os.getcwd(), opcov.__file__, variables)
-        self._key = digest(repr((spec.python, spec.adapter, spec.name, options.settings, place)))
+        self._key = digest(repr((python, adapter, scope.settings, place)))
 
     def close(self) -> None:
         self._store.close()

@@ -12,7 +12,7 @@ from opcov.calls import batching
 CPU = torch.device("cpu")
 # Stands for the backend's device while a model is traced on the CPU.
 BACKEND = torch.device("cpu", 0)
-# Stands for what a backend's tensor calls its device under vmap. On torchax that is `meta`.
+# Stands for what a backend's tensor calls its device under vmap. That may be `meta`.
 BATCHED = torch.device("cpu", 1)
 _DEVICES = {BACKEND: "backend", BATCHED: "batched"}
 # The real devices behind those two names. Any that is absent is the CPU.

@@ -1,6 +1,9 @@
 """A model's calls in order, with the dataflow between them and its inputs and weights."""
 
+import itertools
 import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +72,25 @@ class Graph:
         changed = {slot for step in self.steps for slot in (*step.writes, *step.reshapes)}
         return {lineage(slot, parents)[-1] for slot in changed}
 
+    def walk(
+        self, *runs: dict[int, torch.Tensor], last_uses: Mapping[int, int] | None = None
+    ) -> Iterator[tuple[int, Step, list[int]]]:
+        """Each step, with the constants that it is the first to use. The caller runs it.
+
+        Every run gets those constants before the step, and loses a slot after its last use.
+        """
+        changed, expired = self.changed_bases(), defaultdict(list)
+        for slot, index in (last_uses or self.last_uses()).items():
+            expired[index].append(slot)
+        for index, step in enumerate(self.steps):
+            fresh = [slot for slot in step.call.inputs if slot not in runs[0]]
+            for run, slot in itertools.product(runs, fresh):
+                constant = self.constants[slot]
+                run[slot] = constant.clone() if slot in changed else constant
+            yield index, step, fresh
+            for run, slot in itertools.product(runs, expired.get(index, ())):
+                run.pop(slot, None)
+
     def save(self, path: Path) -> None:
         structure = {
             "steps": self.steps,
@@ -107,11 +129,3 @@ def lineage(slot: int, parents: dict[int, tuple[int, int]]) -> list[int]:
     while chain[-1] in parents:
         chain.append(parents[chain[-1]][0])
     return chain
-
-
-def expiring(last_uses: dict[int, int]) -> dict[int, list[int]]:
-    """For each step, the slots that can be freed after it."""
-    by_step: dict[int, list[int]] = {}
-    for slot, index in last_uses.items():
-        by_step.setdefault(index, []).append(slot)
-    return by_step

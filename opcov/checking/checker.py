@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from opcov.backends.descriptors import describe
 from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
 from opcov.checking.explaining import Guidance, gather
@@ -25,14 +26,15 @@ from opcov.records.jobs import (
     Table,
     TableJob,
 )
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.records.traces import Trace
 from opcov.records.verdicts import Cause, State, Verdict, WholeModel
 from opcov.runtime.cluster import ClusterWorkers
-from opcov.runtime.environments import RECIPES, BackendSpec
+from opcov.runtime.environments import BackendSpec
 from opcov.runtime.local import LocalWorkers
 from opcov.runtime.pool import Done, Lost, StartError
 from opcov.runtime.progress import progress
+from opcov.runtime.resources import Resources
 
 # How many like verdicts must hold up in workers of their own.
 _ALONE = 4
@@ -52,16 +54,19 @@ class Checked:
 
 
 class BackendChecker:
-    def __init__(self, spec: BackendSpec, options: Options, scratch: Path) -> None:
+    def __init__(
+        self, spec: BackendSpec, scope: Scope, resources: Resources, scratch: Path
+    ) -> None:
         self._spec = spec
-        self._options = options
+        self._scope = scope
+        self._is_cached = resources.cache
         self._info: BackendInfo | None = None
         self._store = Store()
         self.cached: set[str] = set()
         self._pool: LocalWorkers | ClusterWorkers = (
-            ClusterWorkers(spec.text, options)
-            if options.scheduler
-            else LocalWorkers(spec, options, scratch)
+            ClusterWorkers(spec.text, scope, resources)
+            if resources.scheduler
+            else LocalWorkers(spec, scope, resources, scratch)
         )
 
     def close(self) -> None:
@@ -75,7 +80,7 @@ class BackendChecker:
                 self._info = replace(self._pool.describe(), name=self._spec.label)
         return self._info
 
-    def check(self, models: Sequence[Traced]) -> Checked:
+    def check(self, models: Sequence[Traced], guides: bool) -> Checked:
         info, label = self.describe(), self._spec.label
         cases = cases_of(traced.trace for traced in models)
         checks = WholeModelChecks(models, info.order_matters)
@@ -84,7 +89,7 @@ class BackendChecker:
         verdicts = self.verdicts(cases.values(), checks)
         with self._starting():
             wholes = checks.finish(self._pool, f"{label} whole models", verdicts)
-        guidance = self.guidance(cases, verdicts) if self._options.guides else Guidance()
+        guidance = self.guidance(cases, verdicts) if guides else Guidance()
         self.rest()
         return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
 
@@ -98,7 +103,7 @@ class BackendChecker:
         verdicts = self._recalled(by_id, owners)
         self.cached.update(verdicts)
         batches = in_batches(
-            (c for c in by_id.values() if c.id not in verdicts), owners, self._options.full_size
+            (c for c in by_id.values() if c.id not in verdicts), owners, self._scope.full_size
         )
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted, later = [], list[GraphJob]()
@@ -153,7 +158,7 @@ class BackendChecker:
         alike: dict[State, list[CaseJob]] = defaultdict(list)
         for case in cases:
             state = verdicts[case.id].state
-            job = CaseJob(case, state.outcome == "crash", self._options.full_size, before=state)
+            job = CaseJob(case, state.outcome == "crash", self._scope.full_size, before=state)
             alike[state].append(job)
         again: dict[str, Verdict] = {}
         total = sum(map(len, alike.values()))
@@ -179,7 +184,7 @@ class BackendChecker:
     def probes(self, cases: Iterable[Case]) -> dict[str, tuple[Case, ...]]:
         """The neighbours of the smallest case of each kind of call."""
         found, jobs = {}, []
-        for case in _one_of_each_kind(cases) if self._options.probe else ():
+        for case in _one_of_each_kind(cases) if self._scope.probe else ():
             if (known := self._cache.recall(f"probes {case.id}", tuple[Case, ...])) is None:
                 jobs.append([ProbeJob(case)])
             found[case.id] = known or ()
@@ -220,10 +225,10 @@ class BackendChecker:
     def _cache(self) -> Cache:
         self.describe()
         with self._starting():
-            return Cache(self._store, self._pool.survey() if self._options.cache else None)
+            return Cache(self._store, self._pool.survey() if self._is_cached else None)
 
     def _name(self, case: str, budget: int) -> str:
-        return f"{case} {'full' if self._options.full_size else budget}"
+        return f"{case} {'full' if self._scope.full_size else budget}"
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
@@ -234,7 +239,7 @@ class BackendChecker:
             way_out = f" `opcov env create {name}` builds an interpreter that works."
             raise OpcovError(
                 f"{name} does not start under {python}: {str(error).rstrip('.')}."
-                + (way_out if name in RECIPES else "")
+                + (way_out if describe(name).recipe else "")
             ) from None
 
 

@@ -6,33 +6,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from opcov.checking.tracing import recorded_mode
 from opcov.errors import OpcovError
 from opcov.records.cases import Case
+from opcov.records.modes import MODES
 from opcov.records.names import base_name, without_overload
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace, Use
 
 T = TypeVar("T")
 
 
 def recording_for(trace: Trace, mode: str) -> Recording:
-    source = recorded_mode(mode)
+    source = MODES[mode].recording
     absent = f"the trace has no {source} recording; trace the model again with --mode {source}"
     return trace.modes.get(source) or Recording(error=absent)
 
 
-def as_checked(trace: Trace, options: Options) -> Trace:
+def as_checked(trace: Trace, scope: Scope) -> Trace:
     """The trace with one recording for each mode of the run, in the run's dtype."""
-    if options.dtype and trace.dtype not in (None, options.dtype):
+    if scope.dtype and trace.dtype not in (None, scope.dtype):
         raise OpcovError(
-            f"{trace.model} was traced in {trace.dtype}. Trace it again in {options.dtype}."
+            f"{trace.model} was traced in {trace.dtype}. Trace it again in {scope.dtype}."
         )
-    cast = None if trace.dtype else options.dtype
+    cast = None if trace.dtype else scope.dtype
     modes = {}
-    for mode in options.modes:
+    for mode in scope.modes:
         recording = recording_for(trace, mode)
-        if cast or mode == "jit":
+        if cast or MODES[mode].compiles:
             uses = (replace(use, case=_derived(use.case, mode, cast)) for use in recording.uses)
             recording = replace(recording, uses=tuple(uses))
         modes[mode] = recording
@@ -44,7 +44,7 @@ def _derived(case: Case, mode: str, cast: str | None) -> Case:
     if cast and not case.call.autocast and any(spec.dtype == "float32" for spec in case.tensors):
         case = replace(case, cast=cast)
     # Views share memory, or fail to, before a compiler sees anything.
-    if mode == "jit" and case.reader is None and case.unchecked is None:
+    if MODES[mode].compiles and case.reader is None and case.unchecked is None:
         case = replace(case, call=replace(case.call, jit=True))
     return case
 

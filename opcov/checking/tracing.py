@@ -1,31 +1,23 @@
 """Tracing targets, each in a process of its own, so that a model's failure is its alone."""
 
-import re
-import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opcov.errors import OpcovError
-from opcov.records.options import Options
+from opcov.records.modes import MODES
+from opcov.records.options import Scope, Sources
 from opcov.records.traces import Recording, Trace
-from opcov.runtime.environments import find_python
 from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
 from opcov.runtime.progress import progress
+from opcov.runtime.resources import Resources
 from opcov.runtime.server import Handler
-from opcov.tracers.messages import OPINFO_MODULE, TORCHBENCH, Job, Progress, Target
-from opcov.tracers.torchbench import suite
+from opcov.tracers.kinds import KINDS
+from opcov.tracers.messages import Job, Progress, Target
 
 _STORED = "a stored trace holds no dataflow"
-# By the library that a target needs, the slow part of importing it.
-_SLOW_IMPORTS = {
-    "torchvision": "torchvision",
-    "timm": "timm",
-    "transformers": "transformers.modeling_utils",
-    "opinfo": OPINFO_MODULE,
-}
-_NEEDS = {"hf": ["transformers"], TORCHBENCH: ["torchvision", "timm", "transformers"]}
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class Traced:
     bad_input: str | None = None
 
     def graph(self, mode: str) -> Path | str:
-        return self.graphs.get(recorded_mode(mode), _STORED)
+        return self.graphs.get(MODES[mode].recording, _STORED)
 
 
 def refuse_bad_input(traced: Sequence[Traced]) -> None:
@@ -45,48 +37,36 @@ def refuse_bad_input(traced: Sequence[Traced]) -> None:
         raise OpcovError(problem)
 
 
-def recorded_mode(mode: str) -> str:
-    """The recording that a mode takes its calls from."""
-    return "eager" if mode == "jit" else mode
-
-
-def trace_models(
-    models: Sequence[Target | Trace],
-    options: Options,
-    scratch: Path,
-    make_tracer: Callable[[], Handler] | None = None,
-) -> list[Traced]:
-    """`make_tracer` runs in a copy of this process, for a model that exists only here."""
-    traced = {t.trace.model: t for t in each_traced(models, options, scratch, make_tracer)}
-    return [traced[model.name if isinstance(model, Target) else model.model] for model in models]
-
-
 def each_traced(
     models: Sequence[Target | Trace],
-    options: Options,
+    scope: Scope,
+    sources: Sources,
+    resources: Resources,
     scratch: Path,
     make_tracer: Callable[[], Handler] | None = None,
 ) -> Iterator[Traced]:
-    """The models in the order in which their traces are finished."""
+    """The models in the order in which their traces are finished.
+
+    `make_tracer` runs in a copy of this process, for a model that exists only here.
+    """
     yield from (Traced(model) for model in models if isinstance(model, Trace))
-    targets = [model for model in models if isinstance(model, Target)]
-    wanted = set(map(recorded_mode, options.modes))
-    modes = tuple(mode for mode in ("eager", "export", "train") if mode in wanted)
-    graphs = scratch if options.whole_model else None
-    settings = (modes, options.pretrained, graphs, options.dtype, options.samples, scratch)
-    with progress("tracing", len(targets)) as advance:
-        for of_suite in (False, True):
-            group = [target for target in targets if (target.kind == TORCHBENCH) == of_suite]
-            if not group:
-                continue
-            workers = min(options.worker_count(), len(group))
-            limits = Limits(workers, options.trace_timeout, options.memory_bytes(workers))
+    groups = defaultdict(list)
+    for target in (model for model in models if isinstance(model, Target)):
+        groups[KINDS[target.kind].interpreter(sources)].append(target)
+    with progress("tracing", sum(map(len, groups.values()))) as advance:
+        for (python, variables), group in groups.items():
+            workers = min(resources.worker_count(), len(group))
+            limits = Limits(workers, resources.trace_timeout, resources.memory_bytes(workers))
             with closing(Server(scratch)) as server:
                 if make_tracer is None:
-                    _start(server, group, options)
+                    needed = {name for each in group for name in KINDS[each.kind].preloads(each)}
+                    shared = sorted(needed) if len(group) > 1 else []
+                    # Scripted functions would hide their calls from both tracers.
+                    environment = dict(variables, PYTORCH_JIT="0")
+                    server.execute(python, environment, "opcov.tracers.job:Tracer", shared)
                 else:
                     server.fork(make_tracer)
-                jobs = [[Job(target, *settings)] for target in group]
+                jobs = [[Job(target, scope, scratch)] for target in group]
                 try:
                     for done in Pool(server, limits).run(jobs, single_use=True):
                         advance()
@@ -95,29 +75,6 @@ def each_traced(
                     raise OpcovError(
                         f"The tracer did not start: {error}. Check that torch imports."
                     ) from None
-
-
-def _start(server: Server, targets: Sequence[Target], options: Options) -> None:
-    # Scripted functions would hide their calls from both tracers.
-    python, environment = sys.executable, {"PYTORCH_JIT": "0"}
-    if targets[0].kind == TORCHBENCH:
-        python = find_python(options.torchbench_python or python, "--torchbench-python")
-        environment["HF_HUB_OFFLINE"] = "1"
-    needed = {library for target in targets for library in _libraries(target)}
-    preload = [module for library, module in _SLOW_IMPORTS.items() if library in needed]
-    shared = preload if len(targets) > 1 else []
-    server.execute(python, environment, "opcov.tracers.job:Tracer", None, shared)
-
-
-def _libraries(target: Target) -> list[str]:
-    if target.kind != "file":
-        return _NEEDS.get(target.kind, [target.kind])
-    source = Path(target.location).read_text(errors="replace")
-    # A file that sets up its own path or environment may mean another copy of a library.
-    if re.search(r"sys\.path|environ", source):
-        return []
-    names = re.findall(r"^(?:from|import) (\w+)", source, re.MULTILINE)
-    return [name for name in names if not any(Path(target.location).parent.glob(f"{name}*"))]
 
 
 def _assemble(done: Done) -> Traced:
@@ -133,6 +90,5 @@ def _assemble(done: Done) -> Traced:
         modes[mode] = note.recording or Recording(error=error)
         graphs[mode] = note.graph or note.error or "it was turned off"
     trace = replace(built.head or Trace(job.target.name, {}), modes=modes)
-    if job.target.kind == TORCHBENCH:
-        trace = suite.with_ledger_entry(trace, job.target)
+    trace = KINDS[job.target.kind].finished(trace, job.target)
     return Traced(trace, graphs, built.error if built.bad_input else None)

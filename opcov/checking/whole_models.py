@@ -8,6 +8,7 @@ from pathlib import Path
 from opcov.checking.tracing import Traced
 from opcov.records.cases import Case
 from opcov.records.jobs import CaseJob, GraphJob
+from opcov.records.modes import MODES
 from opcov.records.verdicts import FAILURES, Cause, Finding, Verdict, WholeModel
 from opcov.runtime.pool import Done, Lost, Workers
 from opcov.runtime.progress import progress
@@ -86,7 +87,7 @@ class WholeModelChecks:
             for case in cases
             if verdicts[case.id].outcome in (*FAILURES, "unchecked")
         )
-        job = GraphJob(graph, frozenset(bad), mode=view[1])
+        job = GraphJob(graph, frozenset(bad), mode=MODES[view[1]])
         self._views[job] = view
         return job
 

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from opcov import __version__
+from opcov.backends.descriptors import BUILT_IN
 from opcov.cli import flags
+from opcov.cli.gate_flags import gate
 from opcov.errors import OpcovError, printable
 from opcov.records.options import TIMEOUT, TRACE_TIMEOUT
 
@@ -22,8 +24,6 @@ env_app = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Manage backend interpreters."
 )
 app.add_typer(env_app, name="env")
-
-_OUT = Path("opcov-out")
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,7 +49,7 @@ def check(
     backend: flags.Backends = None,
     mode: flags.Modes = None,
     dtype: flags.Dtype = None,
-    out: flags.Out = _OUT,
+    out: flags.Out = flags.OUT,
     as_json: flags.Json = False,
     op: flags.Ops = None,
     probe: flags.Probe = False,
@@ -76,57 +76,10 @@ def check(
     """Check every call of some models on a backend, and rank what blocks them."""
     from opcov.cli import commands
 
-    options = flags.as_options(context.params)
-    commands.check(targets or [], backend or [], options, out, as_json, weights, xla_source)
+    commands.check(context, targets or [], out, as_json, weights, xla_source)
 
 
-@app.command()
-def gate(
-    context: typer.Context,
-    targets: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[TARGET]...", help="As for check. Default: the baseline's."),
-    ] = None,
-    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="What to expect.")] = None,
-    update: Annotated[bool, typer.Option("--update", help="Record the baseline.")] = False,
-    against: Annotated[
-        str | None,
-        typer.Option(metavar="BACKEND@PYTHON", help="Expect what this other build does."),
-    ] = None,
-    allow_stale: Annotated[
-        bool, typer.Option("--allow-stale", help="Only warn of a known failure that now passes.")
-    ] = False,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    backend: flags.Backends = None,
-    mode: flags.Modes = None,
-    dtype: flags.Dtype = None,
-    out: flags.Out = _OUT,
-    op: flags.Ops = None,
-    probe: flags.Probe = False,
-    x64: flags.X64 = False,
-    matmul_precision: flags.MatmulPrecision = None,
-    imports: flags.Imports = None,
-    guides: flags.Guides = True,
-    samples: flags.Samples = None,
-    torchbench: flags.Torchbench = None,
-    torchbench_python: flags.TorchbenchPython = None,
-    full_size: flags.FullSize = False,
-    cache: flags.Cache = True,
-    shard: flags.Shard = None,
-    scheduler: flags.Scheduler = None,
-    workers: flags.Workers = None,
-    timeout: flags.Timeout = TIMEOUT,
-    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
-    memory: flags.Memory = None,
-) -> None:
-    """Exit 1 if a backend is worse than its baseline, or the baseline is stale."""
-    from opcov.cli.gate import Request, run_gate
-
-    options = flags.as_options({**context.params, "whole_model": False})
-    asked = (targets or [], backend or [], options.modes if mode else (), options, out)
-    if not run_gate(Request(*asked, baseline, update, against, allow_stale, markdown, junit)):
-        raise typer.Exit(1)
+app.command()(gate)
 
 
 @app.command()
@@ -136,7 +89,7 @@ def coverage(
     backend: flags.Backends = None,
     mode: flags.Modes = None,
     dtype: flags.Dtype = None,
-    out: flags.Out = _OUT,
+    out: flags.Out = flags.OUT,
     as_json: flags.Json = False,
     x64: flags.X64 = False,
     imports: flags.Imports = None,
@@ -150,8 +103,7 @@ def coverage(
     """List how a backend provides each op, and whether it was seen to be right."""
     from opcov.cli import commands
 
-    options = flags.as_options({**context.params, "whole_model": False})
-    commands.coverage(targets or [], backend or [], options, out, as_json)
+    commands.coverage(context, targets or [], out, as_json)
 
 
 @app.command()
@@ -172,13 +124,13 @@ def trace(
     """Store traces to check later or elsewhere. They can hold small weights and token ids."""
     from opcov.cli import commands
 
-    commands.trace(targets, flags.as_options({**context.params, "whole_model": False}), out)
+    commands.trace(context, targets, out)
 
 
 @app.command()
 def merge(
     shards: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Each shard's output.")],
-    out: flags.Out = _OUT,
+    out: flags.Out = flags.OUT,
 ) -> None:
     """Join the shards of a check into one run."""
     from opcov.cli import stored
@@ -187,7 +139,7 @@ def merge(
 
 
 @app.command()
-def guide(model: str, run: flags.StoredRun = _OUT) -> None:
+def guide(model: str, run: flags.StoredRun = flags.OUT) -> None:
     """Show what to fix for one model, in order."""
     from opcov.cli import stored
 
@@ -196,7 +148,9 @@ def guide(model: str, run: flags.StoredRun = _OUT) -> None:
 
 @app.command()
 def report(
-    run: flags.StoredRun = _OUT, weights: flags.Weights = None, xla_source: flags.XlaSource = None
+    run: flags.StoredRun = flags.OUT,
+    weights: flags.Weights = None,
+    xla_source: flags.XlaSource = None,
 ) -> None:
     """Write a stored run's page, tables and guides again. No backend is needed."""
     from opcov.cli import stored
@@ -207,7 +161,7 @@ def report(
 @app.command()
 def whatif(
     ops: Annotated[list[str], typer.Argument(metavar="OP...", help="Op names or globs.")],
-    run: flags.StoredRun = _OUT,
+    run: flags.StoredRun = flags.OUT,
 ) -> None:
     """Show which models would run if these ops were fixed."""
     from opcov.cli import stored
@@ -229,21 +183,21 @@ def diff(
 @app.command()
 def backends() -> None:
     """List the backends and the interpreter that each would run under."""
-    from opcov.cli import commands
+    from opcov.cli import listings
 
-    commands.list_backends()
+    listings.list_backends()
 
 
 @app.command()
 def models() -> None:
     """List the bundled traces and the other forms of target."""
-    from opcov.cli import commands
+    from opcov.cli import listings
 
-    commands.list_models()
+    listings.list_models()
 
 
 @env_app.command()
-def create(name: Annotated[str, typer.Argument(help="torchax, torch_xla2 or torch_xla.")]) -> None:
+def create(name: Annotated[str, typer.Argument(help=", ".join(BUILT_IN))]) -> None:
     """Build an interpreter with the tested versions of a backend."""
     from opcov.runtime.environments import create_environment
 

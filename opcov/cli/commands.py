@@ -2,94 +2,92 @@
 
 import json
 import sys
-from dataclasses import asdict, replace
 from pathlib import Path
 
-from opcov import backends
+import typer
+
 from opcov.backends.xla_source import XlaSource
-from opcov.checking.tracing import refuse_bad_input, trace_models
+from opcov.checking.bench import bench
+from opcov.checking.tracing import refuse_bad_input
+from opcov.cli import flags
 from opcov.errors import OpcovError, printable
-from opcov.formats.files import file_stem, prepare_folder, scratch_folder, write_atomically
-from opcov.formats.tracefile import read_trace, write_trace
+from opcov.formats.files import file_stem, prepare_folder, write_atomically
+from opcov.formats.runfile import encode_run
+from opcov.formats.tracefile import write_trace
 from opcov.formats.weights import read_weights
-from opcov.pipeline import bench, run_check
-from opcov.records.options import Options
-from opcov.records.traces import Trace
+from opcov.pipeline import run_check
+from opcov.records.options import Scope, Sources, parse_shard
 from opcov.reports import coverage as coverage_report
 from opcov.reports import ledger
 from opcov.reports.tables import to_csv
 from opcov.reports.terminal import print_backends, print_next_steps, print_summary
 from opcov.results.coverage import coverage as measure_coverage
+from opcov.results.planning import with_rankings, with_sources
 from opcov.results.summary import trace_row
 from opcov.run import Run
-from opcov.runtime import environments
+from opcov.runtime.environments import resolve_backends
+from opcov.runtime.resources import Resources
 from opcov.tracers import targets
-
-_BULKY = ("verdicts", "guidance")
-_OTHER_TARGETS = """
-Other targets:
-  file.py[:function]          the function (default build) returns (module, args[, kwargs])
-  package.module[:function]   the same, imported by name
-  model.pt2                   a program saved by torch.export.save
-  trace.json, folder/         traces written by `opcov trace`
-  opinfo:GLOB                 PyTorch's OpInfo samples, each entry as a model
-  torchvision:NAME  timm:NAME  hf:ID"""
 
 
 def check(
+    context: typer.Context,
     texts: list[str],
-    backend_texts: list[str],
-    options: Options,
     out: Path,
     as_json: bool,
     weights: Path | None,
     xla_checkout: Path | None,
 ) -> None:
-    specs = environments.resolve_backends(backend_texts, bool(options.scheduler))
-    models = targets.resolve(texts, options.torchbench)
-    if weights:
-        options = replace(options, weights=read_weights(weights, map(targets.name_of, models)))
+    scope, resources, sources = _options(context)
+    shard, guides = parse_shard(context.params["shard"]), context.params["guides"]
+    specs = resolve_backends(context.params["backend"], bool(resources.scheduler))
+    models = targets.resolve(texts, sources)
+    weighting = read_weights(weights, map(targets.name_of, models)) if weights else None
     xla_source = XlaSource(xla_checkout) if xla_checkout else None
     prepare_folder(out)
-    outcome = run_check(models, specs, options)
-    document = outcome.document
-    if xla_source:
-        xla_source.annotate(document)
+    run, bad_inputs = run_check(
+        models, specs, scope, resources, sources, guides=guides, shard=shard
+    )
+    run = with_rankings(run, weighting) if weighting else run
+    run = with_sources(run, xla_source.locate) if xla_source else run
     try:
-        Run(document).save(out)
+        Run(run).save(out)
     finally:
         if as_json:
-            print(json.dumps({key: document[key] for key in document if key not in _BULKY}))
-            print_backends(document)
+            print(encode_run(run, briefly=True).decode(), end="")
+            print_backends(run.backends)
         else:
-            print_summary(document)
+            print_summary(run)
     if not as_json:
-        print_next_steps(document, out)
-    if outcome.bad_inputs:
-        raise OpcovError(outcome.bad_inputs[0])
+        print_next_steps(run, out)
+    if bad_inputs:
+        raise OpcovError(bad_inputs[0])
     # A shard may hold no model, or only such as have no trace.
-    if not options.shard and all(row["verdict"] == "unchecked" for row in document["verdicts"]):
-        first = document["models"][0]
-        raise OpcovError(f"Nothing could be checked. {first['model']}: {first['reason']}")
+    if not shard and all(row.verdict == "unchecked" for row in run.verdicts):
+        first = run.models[0]
+        raise OpcovError(f"Nothing could be checked. {first.model}: {first.reason}")
 
 
-def coverage(
-    texts: list[str], backend_texts: list[str], options: Options, out: Path, as_json: bool
-) -> None:
-    specs = environments.resolve_backends(backend_texts, bool(options.scheduler))
+def _options(context: typer.Context) -> tuple[Scope, Resources, Sources]:
+    return flags.scope_of(context), flags.record_of(Resources, context), flags.sources_of(context)
+
+
+def coverage(context: typer.Context, texts: list[str], out: Path, as_json: bool) -> None:
+    scope, resources, sources = _options(context)
+    specs = resolve_backends(context.params["backend"], bool(resources.scheduler))
     models = targets.resolve(texts)
     prepare_folder(out)
-    with bench(specs, options) as started:
-        traced = started.trace(models)
+    with bench(specs, scope, resources) as started:
+        traced = started.trace(models, sources)
         refuse_bad_input(traced)
         traces = [each.trace for each in started.select(traced)]
         found = [measure_coverage(checker, traces) for checker in started.checkers]
-        infos = [asdict(checker.describe()) for checker in started.checkers]
+        infos = [checker.describe() for checker in started.checkers]
     write_atomically(out / "coverage.csv", to_csv(coverage_report.as_table(found)))
     write_atomically(out / "unreached.csv", to_csv(coverage_report.unreached_table(found)))
-    print_backends({"backends": infos})
+    print_backends(infos)
     if as_json:
-        print(json.dumps({"format": 1, "coverage": found}))
+        print(json.dumps({"format": 1, "coverage": found}, default=vars))
     else:
         print("\n\n".join(map(coverage_report.as_text, found)))
         print(
@@ -98,11 +96,12 @@ def coverage(
         )
 
 
-def trace(texts: list[str], options: Options, out: Path) -> None:
-    models = targets.resolve(texts, options.torchbench)
+def trace(context: typer.Context, texts: list[str], out: Path) -> None:
+    scope, resources, sources = _options(context)
+    models = targets.resolve(texts, sources)
     prepare_folder(out)
-    with scratch_folder() as scratch:
-        traced = trace_models(models, options, scratch)
+    with bench((), scope, resources) as started:
+        traced = started.trace(models, sources)
     usable = False
     for each in traced:
         if each.bad_input:
@@ -127,28 +126,3 @@ def trace(texts: list[str], options: Options, out: Path) -> None:
     print(
         "Traces can hold small weights and token ids: look before you share one.", file=sys.stderr
     )
-
-
-def list_backends() -> None:
-    for name in backends.adapters():
-        python = environments.find_interpreter(name)
-        print(printable(f"{name:<12} {python or f'not installed: run `opcov env create {name}`'}"))
-    print(f"{'device:NAME':<12} any torch device; device:cpu is the control that must always pass")
-
-
-def list_models() -> None:
-    print(f"{'Bundled traces':<44} {'eager':>6} {'export':>6}  (distinct calls)")
-    traces = list(map(read_trace, targets.bundled_files().values()))
-    for found in traces:
-        eager, exported = (len(found.modes[mode].uses) or "-" for mode in ("eager", "export"))
-        print(f"  {found.model:<42} {eager:>6} {exported:>6}  {_remark(found)}".rstrip())
-    print("", *ledger.totals(list(map(trace_row, traces))), sep="\n")
-    print(_OTHER_TARGETS)
-
-
-def _remark(trace: Trace) -> str:
-    if trace.obstacle:
-        return f"not traced ({trace.obstacle.cause}). {trace.obstacle.way_out}"
-    if trace.group:
-        return "approximate config" * trace.approximate
-    return trace.notes[0]

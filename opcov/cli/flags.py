@@ -1,29 +1,24 @@
 """The options that several commands share."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import typer
 
+from opcov.backends.descriptors import DEFAULT_BACKEND
 from opcov.records.backends import Settings
-from opcov.records.options import (
-    TIMEOUT,
-    TRACE_TIMEOUT,
-    Options,
-    parse_dtype,
-    parse_modes,
-    parse_shard,
-)
+from opcov.records.modes import DEFAULT_MODES, MODES, parse_modes
+from opcov.records.options import Scope, Sources, parse_dtype
 
 TARGETS = (
     "file.py[:function], package.module[:function], a .pt2 file, a trace or a folder of traces, "
     "torchvision:NAME, timm:NAME, hf:ID, starter:GLOB, torchbench:GLOB or opinfo:GLOB."
 )
+OUT = Path("opcov-out")
 Modes = Annotated[
     list[str] | None,
     typer.Option(
-        "--mode", metavar="M[,M]", help="eager, export, jit, train. Default: the first two."
+        "--mode", metavar="M[,M]", help=f"{', '.join(MODES)}. Default: {','.join(DEFAULT_MODES)}."
     ),
 ]
 Pretrained = Annotated[
@@ -47,7 +42,7 @@ Weights = Annotated[
 ]
 XlaSource = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="A pytorch/xla checkout, to give torch_xla's file:line."),
+    typer.Option(metavar="DIR", help="A pytorch/xla checkout, to give its lowerings' file:line."),
 ]
 StoredRun = Annotated[Path, typer.Option("--run", metavar="DIR", help="The output of a check.")]
 Targets = Annotated[
@@ -56,7 +51,9 @@ Targets = Annotated[
 ]
 Backends = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME[@PYTHON]", help="Repeat to compare several. Default: torchax."),
+    typer.Option(
+        metavar="NAME[@PYTHON]", help=f"Repeat to compare several. Default: {DEFAULT_BACKEND}."
+    ),
 ]
 Dtype = Annotated[
     str | None, typer.Option(metavar="D", help="Cast the models to bfloat16 or float16.")
@@ -93,27 +90,33 @@ Scheduler = Annotated[
 ]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="Time for one call.")]
 
-_PLAIN = ("workers", "samples", "torchbench_python", "scheduler")
-_SWITCHES = ("whole_model", "guides", "pretrained", "full_size", "probe", "cache")
+
+_Record = TypeVar("_Record")
 
 
-def as_options(given: Mapping[str, Any]) -> Options:
-    """From a command's parameters by name. Those that it lacks keep their defaults."""
+def record_of(kind: type[_Record], context: typer.Context, **parsed: object) -> _Record:
+    """A record from the command's parameters of the same names. Others keep their defaults."""
+    given = {name: context.params[name] for name in kind.__annotations__ if name in context.params}
+    return kind(**given | parsed)
+
+
+def sources_of(context: typer.Context) -> Sources:
+    checkout = context.params.get("torchbench")
+    return record_of(Sources, context, torchbench=Path(checkout) if checkout else None)
+
+
+def scope_of(context: typer.Context) -> Scope:
+    given = context.params
 
     def words(name: str) -> tuple[str, ...]:
-        return tuple(
-            word for text in given.get(name) or () for word in text.replace(",", " ").split()
-        )
+        return tuple(" ".join(given.get(name) or ()).replace(",", " ").split())
 
-    return Options(
-        modes=parse_modes(given.get("mode") or ()),
+    return record_of(
+        Scope,
+        context,
+        modes=parse_modes(words("mode")),
         settings=Settings(given.get("x64", False), given.get("matmul_precision"), words("imports")),
-        timeout=given.get("timeout", TIMEOUT),
-        trace_timeout=given.get("trace_timeout", TRACE_TIMEOUT),
-        memory_gib=given.get("memory"),
         dtype=parse_dtype(given.get("dtype")),
-        torchbench=Path(given["torchbench"]) if given.get("torchbench") else None,
         ops=words("op"),
-        shard=parse_shard(given.get("shard")),
-        **{name: given[name] for name in (*_PLAIN, *_SWITCHES) if name in given},
+        whole_model=given.get("whole_model", False),
     )

@@ -9,7 +9,8 @@ from urllib.parse import quote, unquote
 
 from opcov.errors import OpcovError
 from opcov.formats.files import prepare_folder, write_atomically
-from opcov.records.modes import ALL_MODES
+from opcov.records.modes import MODES
+from opcov.records.options import Scope, parse_dtype
 from opcov.records.verdicts import Outcome, State
 
 FORMAT = 1
@@ -47,8 +48,7 @@ class Entry:
 class Baseline:
     # For each backend, its own version and those of its libraries.
     backends: dict[str, dict[str, str]] = field(default_factory=dict)
-    modes: tuple[str, ...] = ()
-    options: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    scope: Scope = field(default_factory=lambda: Scope(modes=(), whole_model=False))
     models: dict[str, Pin] = field(default_factory=dict)
     entries: dict[Key, Entry] = field(default_factory=dict)
     # By a line's identity, the comment lines above it and the reason at its end.
@@ -86,12 +86,12 @@ def read_baseline(path: Path) -> Baseline:
         above = []
     if kinds[:1] != ["format"] or kinds[-1:] != ["end"] or kinds.count("end") > 1:
         raise _damaged(path, "it does not run from a `format` line to an `end` line")
-    if not (baseline.backends and baseline.modes and baseline.models):
+    if not (baseline.backends and baseline.scope.modes and baseline.models):
         raise _damaged(path, "it lacks its backend, modes or models")
     for (backend, mode, _), entry in baseline.entries.items():
         if (
             backend not in baseline.backends
-            or mode not in baseline.modes
+            or mode not in baseline.scope.modes
             or not baseline.models.keys() >= set(entry.models)
         ):
             raise _damaged(
@@ -116,10 +116,10 @@ def _take(baseline: Baseline, words: list[str], path: Path) -> None:
                 raise OpcovError(f"{path} was written by a newer opcov. Upgrade to read it.")
         case ["backend", name, *versions]:
             baseline.backends[name] = dict(pair.split("=", 1) for pair in versions)
-        case ["modes", *modes] if set(modes) <= set(ALL_MODES):
-            baseline.modes = tuple(modes)
+        case ["modes", *modes] if set(modes) <= MODES.keys():
+            baseline.scope = replace(baseline.scope, modes=tuple(modes))
         case ["option", name, *values]:
-            baseline.options[name] = tuple(values)
+            baseline.scope = with_option(baseline.scope, name, tuple(values))
         case ["model", name, ("bundled" | "stored") as where, digest] if re.fullmatch(
             r"[0-9a-f]{16}", digest
         ):
@@ -138,6 +138,43 @@ def _take(baseline: Baseline, words: list[str], path: Path) -> None:
             pass
         case _:
             raise ValueError
+
+
+def options_of(scope: Scope) -> dict[str, tuple[str, ...]]:
+    """The options that are set, by the names of their flags."""
+    settings = scope.settings
+    switches = {"x64": settings.x64, "probe": scope.probe, "full-size": scope.full_size}
+    values = {
+        "dtype": scope.dtype,
+        "samples": scope.samples,
+        "matmul-precision": settings.matmul_precision,
+    }
+    lists = {"import": settings.imports, "op": scope.ops}
+    words: dict[str, tuple[str, ...]] = {name: () for name, is_on in switches.items() if is_on}
+    words |= {name: (str(value),) for name, value in values.items() if value}
+    return words | {name: items for name, items in lists.items() if items}
+
+
+def with_option(scope: Scope, name: str, values: tuple[str, ...]) -> Scope:
+    """The inverse of `options_of`. Raises ValueError for what that would not write."""
+    match name, values:
+        case "x64", ():
+            return replace(scope, settings=replace(scope.settings, x64=True))
+        case "matmul-precision", (precision,):
+            return replace(scope, settings=replace(scope.settings, matmul_precision=precision))
+        case "import", _:
+            return replace(scope, settings=replace(scope.settings, imports=values))
+        case "probe", ():
+            return replace(scope, probe=True)
+        case "full-size", ():
+            return replace(scope, full_size=True)
+        case "dtype", (dtype,):
+            return replace(scope, dtype=parse_dtype(dtype))
+        case "samples", (count,):
+            return replace(scope, samples=int(count))
+        case "op", _:
+            return replace(scope, ops=values)
+    raise ValueError(name)
 
 
 def _identity(words: list[str]) -> tuple[str, ...]:
@@ -184,8 +221,8 @@ def _sections(baseline: Baseline) -> Iterator[list[list[str]]]:
             ["backend", name, *map("=".join, sorted(v.items()))]
             for name, v in sorted(baseline.backends.items())
         ),
-        ["modes", *baseline.modes],
-        *(["option", name, *values] for name, values in sorted(baseline.options.items())),
+        ["modes", *baseline.scope.modes],
+        *(["option", name, *values] for name, values in sorted(options_of(baseline.scope).items())),
     ]
     yield sorted(
         [

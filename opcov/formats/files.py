@@ -71,3 +71,18 @@ def scratch_folder() -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def repro_file(backend: str, op: str, blocker: str, case: str) -> str:
+    name = re.sub(r"\W+", "_", f"{backend[:20]}_{op[:60]}", flags=re.ASCII)
+    return f"repro/{name}_{short_hash(backend + blocker + case)}.py"
+
+
+def find_python(text: str, option: str) -> str:
+    found = shutil.which(os.path.expanduser(text))
+    if found is None:
+        raise OpcovError(
+            f"{text!r} is not a Python interpreter. Give the path of one after {option}."
+        )
+    # Resolving the link would leave its virtual environment.
+    return os.path.abspath(found)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from opcov.checking.tracing import recorded_mode
 from opcov.formats.baseline import Baseline
 from opcov.gating.changes import OK, Expected, by_id, by_op, by_outline
+from opcov.records.modes import MODES
 from opcov.records.traces import Recording
 from opcov.records.verdicts import State
 
@@ -42,7 +42,9 @@ class Expectations:
             return Expected(key, dict(states), calls, pinned.gaps)
         pin = self._baseline.models.get(where[2])
         listed: Mapping[str, tuple[str, ...]] = pin.calls if pin else {}
-        called = [op for op in listed.get(recorded_mode(where[1]), ()) if ops is None or op in ops]
+        called = [
+            op for op in listed.get(MODES[where[1]].recording, ()) if ops is None or op in ops
+        ]
         states |= {op: {OK} for op in called}
         for op, state in known.values():
             states[op].add(state)

@@ -11,7 +11,7 @@ from opcov.gating import pins
 from opcov.gating.changes import OK, Change, compare
 from opcov.gating.expectations import Expectations
 from opcov.records.cases import Case
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace, Use
 from opcov.records.verdicts import FAILURES, Verdict
 
@@ -24,17 +24,15 @@ class Models:
         current: Sequence[Trace],
         pinned: Mapping[str, Trace],
         baseline: Baseline,
-        options: Options,
+        scope: Scope,
     ) -> None:
-        self._options = options
+        self._scope = scope
         # A known failure is about the op that causes it, whatever the model called.
         self._blamed = {
             case
             for (_, _, case), entry in baseline.entries.items()
-            if options.ops
-            and any(
-                selection.matches(op.partition("(")[0], options.ops) for op in entry.state.causes
-            )
+            if scope.ops
+            and any(selection.matches(op.partition("(")[0], scope.ops) for op in entry.state.causes)
         }
         digests = {trace.model: pins.digest_of(trace) for trace in current}
         self.same = {m for m, pin in baseline.models.items() if digests.get(m) == pin.digest}
@@ -46,8 +44,8 @@ class Models:
         }
 
     def _selected(self, trace: Trace) -> Trace:
-        trace = selection.as_checked(trace, self._options)
-        if not self._options.ops:
+        trace = selection.as_checked(trace, self._scope)
+        if not self._scope.ops:
             return trace
         modes = {
             m: replace(r, uses=tuple(filter(self._wants, r.uses)), gaps=())
@@ -56,7 +54,7 @@ class Models:
         return replace(trace, modes=modes)
 
     def _wants(self, use: Use) -> bool:
-        return use.case.id in self._blamed or selection.reaches(use, self._options.ops)
+        return use.case.id in self._blamed or selection.reaches(use, self._scope.ops)
 
 
 class Side:
@@ -107,15 +105,15 @@ class Comparison:
     """One backend against a baseline."""
 
     def __init__(
-        self, side: Side, name: str, models: Models, baseline: Baseline, options: Options
+        self, side: Side, name: str, models: Models, baseline: Baseline, scope: Scope
     ) -> None:
         self._side, self._name, self._models = side, name, models
-        self._baseline, self._options = baseline, options
+        self._baseline, self._scope = baseline, scope
         self.blocked: dict[tuple[str, str, str], tuple[bool, bool]] = {}
 
     def changes(self) -> list[Change]:
         expectations, found = Expectations(self._baseline), list[Change]()
-        for mode in self._options.modes:
+        for mode in self._scope.modes:
             for model in dict.fromkeys((*self._models.current, *self._baseline.models)):
                 found += self._of_model(expectations, (self._name, mode, model))
         return found
@@ -126,7 +124,7 @@ class Comparison:
         _, mode, model = where
         trace, old = self._models.current.get(model), self._models.pinned.get(model)
         recording = trace.modes[mode] if trace else Recording(error="it is not among the targets")
-        ops = {use.case.call.op for use in recording.uses} if self._options.ops else None
+        ops = {use.case.call.op for use in recording.uses} if self._scope.ops else None
         expected = expectations.of(
             where, old.modes[mode] if old else None, model in self._models.same, ops
         )

@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from opcov.errors import OpcovError
+from opcov.errors import OpcovError, some
 from opcov.formats.baseline import Baseline
+from opcov.formats.files import repro_file
 from opcov.gating import gate
 from opcov.gating.changes import Change
 from opcov.gating.gate import Comparison, Models, Side
 from opcov.gating.result import Result
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.records.verdicts import FAILURES
-from opcov.reports import gate as reports
-from opcov.reports.layout import repro_file
 
 
 def compare_all(
@@ -20,7 +19,7 @@ def compare_all(
     other: Side | None,
     models: Models,
     baseline: Baseline,
-    options: Options,
+    scope: Scope,
     is_recording: bool,
 ) -> Result:
     result = Result([side.info for side in sides])
@@ -38,7 +37,7 @@ def compare_all(
         result.notices += _version_notices(
             side, baseline, "the other build" if other else "the baseline"
         )
-        comparison = Comparison(side, name, models, baseline, options)
+        comparison = Comparison(side, name, models, baseline, scope)
         last = first = comparison.changes()
         if is_recording:
             first = [
@@ -52,7 +51,7 @@ def compare_all(
         if is_recording:
             last = []
         elif suspects:
-            comparison = Comparison(side, name, models, baseline, options)
+            comparison = Comparison(side, name, models, baseline, scope)
             last = comparison.changes()
         result.changes += [*last, *gate.flaky(first, last, unlike)]
         result.blocked |= comparison.blocked
@@ -78,10 +77,10 @@ def _version_notices(side: Side, baseline: Baseline, whose: str) -> Iterator[str
 def _trace_notices(models: Models, baseline: Baseline) -> Iterator[str]:
     differing = [m for m in models.current if m in baseline.models and m not in models.same]
     if by_op := [model for model in differing if model not in models.pinned]:
-        names = reports.some(by_op)
+        names = some(by_op)
         yield f"This opcov ships other traces of {names}, so they are compared by model and op."
     if by_shape := [model for model in differing if model in models.pinned]:
-        names = reports.some(by_shape)
+        names = some(by_shape)
         yield f"The traces of {names} are not the pinned ones, so they are compared by shape."
 
 

@@ -10,7 +10,7 @@ from opcov.formats.baseline import Pin
 from opcov.formats.files import file_stem, prepare_folder
 from opcov.formats.tracefile import read_trace, write_trace
 from opcov.records.traces import Trace
-from opcov.tracers.targets import bundled_files
+from opcov.tracers.kinds import bundled_files
 
 
 def digest_of(trace: Trace) -> str:

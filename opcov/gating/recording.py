@@ -6,9 +6,9 @@ from pathlib import Path
 
 from opcov.errors import OpcovError
 from opcov.formats.baseline import Baseline, with_remarks, write_baseline
-from opcov.gating import pins, remembered
+from opcov.gating import pins
 from opcov.gating.gate import Models, Side
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.records.traces import Trace
 
 
@@ -18,7 +18,7 @@ def record(
     sides: Sequence[Side],
     models: Models,
     traces: Mapping[str, Trace],
-    options: Options,
+    scope: Scope,
     is_limited: bool,
 ) -> None:
     entries = {key: entry for side in sides for key, entry in side.entries(side.info.name).items()}
@@ -31,17 +31,16 @@ def record(
         others = {
             k: e
             for k, e in old.entries.items()
-            if (k[0], k[2]) not in checked or k[1] not in options.modes
+            if (k[0], k[2]) not in checked or k[1] not in scope.modes
         }
-        scope = (
-            {"op": tuple(sorted({*old.options["op"], *options.ops}))} if "op" in old.options else {}
+        ops = tuple(sorted({*old.scope.ops, *scope.ops})) if old.scope.ops else ()
+        write_baseline(
+            replace(old, entries=others | entries, scope=replace(old.scope, ops=ops)), path
         )
-        write_baseline(replace(old, entries=others | entries, options=old.options | scope), path)
         return
     new = Baseline(
         {side.info.name: side.versions for side in sides},
-        options.modes,
-        remembered.words_of(options) | ({"op": options.ops} if options.ops else {}),
+        scope,
         {model: pins.pin_of(trace, pins.is_bundled(trace)) for model, trace in traces.items()},
         entries,
     )

@@ -3,61 +3,26 @@
 from dataclasses import replace
 
 from opcov.errors import OpcovError
-from opcov.formats.baseline import Baseline
-from opcov.records.backends import Settings
-from opcov.records.modes import ALL_MODES, MODES
-from opcov.records.options import Options, parse_dtype
-
-_NAMES = ("dtype", "full-size", "import", "matmul-precision", "op", "probe", "samples", "x64")
+from opcov.formats.baseline import Baseline, options_of, with_option
+from opcov.records.modes import DEFAULT_MODES, in_order
+from opcov.records.options import Scope
 
 
-def words_of(options: Options) -> dict[str, tuple[str, ...]]:
-    """The options that are set, by the names of their flags."""
-    settings = options.settings
-    flags = {"x64": settings.x64, "probe": options.probe, "full-size": options.full_size}
-    values = {
-        "dtype": options.dtype,
-        "samples": options.samples,
-        "matmul-precision": settings.matmul_precision,
-    }
-    words: dict[str, tuple[str, ...]] = {name: () for name, is_on in flags.items() if is_on}
-    words |= {name: (str(value),) for name, value in values.items() if value}
-    return words | ({"import": settings.imports} if settings.imports else {})
-
-
-def completed(
-    given: Options, modes: tuple[str, ...], baseline: Baseline, may_differ: bool
-) -> Options:
+def completed(given: Scope, modes: tuple[str, ...], recorded: Scope, may_differ: bool) -> Scope:
     """The options as given, and the baseline's for the rest. `modes` are those that were named."""
-    own = words_of(given)
-    differing = [name for name, value in own.items() if baseline.options.get(name) != value]
-    differing += ["mode"] * any(mode not in baseline.modes for mode in modes)
+    own, kept = options_of(given), options_of(recorded)
+    differing = [name for name, value in own.items() if name != "op" and kept.get(name) != value]
+    differing += ["mode"] * any(mode not in recorded.modes for mode in modes)
     if differing and not may_differ:
         raise OpcovError(
             f"The baseline was not recorded with this --{differing[0]}. "
             "Leave it out, or record the whole baseline again with --update."
         )
-    words = baseline.options | own
-    try:
-        first = {name: values[0] for name, values in words.items() if values}
-        if words.keys() - set(_NAMES):
-            raise ValueError
-        samples = int(first["samples"]) if "samples" in words else None
-    except (KeyError, ValueError):
-        raise OpcovError(
-            "The baseline is damaged: an `option` line is not understood. Restore it."
-        ) from None
-    wanted = (*modes, *baseline.modes) if may_differ else modes or baseline.modes
-    return replace(
-        given,
-        modes=tuple(mode for mode in ALL_MODES if mode in (wanted or MODES)),
-        settings=Settings("x64" in words, first.get("matmul-precision"), words.get("import", ())),
-        dtype=parse_dtype(first.get("dtype")),
-        samples=samples,
-        probe="probe" in words,
-        full_size="full-size" in words,
-        ops=given.ops or words.get("op", ()),
-    )
+    wanted = (*modes, *recorded.modes) if may_differ else modes or recorded.modes
+    scope = replace(recorded, modes=in_order(wanted or DEFAULT_MODES))
+    for name, values in own.items():
+        scope = with_option(scope, name, values)
+    return scope
 
 
 def backends_to_run(given: list[str], baseline: Baseline, may_differ: bool) -> list[str]:

@@ -1,7 +1,9 @@
 """How a backend is set up, and what it says of itself."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+
+Setting = bool | float | str | None
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,6 @@ class BackendInfo:
     python: str
     platform: str
     libraries: dict[str, str]
-    settings: dict[str, Any]
+    settings: Mapping[str, Setting]
     # Whether what a worker ran before can change a result.
     order_matters: bool = False

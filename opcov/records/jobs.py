@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opcov.records.cases import Case
+from opcov.records.modes import DEFAULT_MODES, MODES, Mode
 from opcov.records.traces import Site
 from opcov.records.verdicts import Cause, Lowering, State, Verdict
 
@@ -91,7 +92,7 @@ class GraphJob:
     # Cases and steps that are known to fail, and so run on the CPU.
     bad_cases: frozenset[str]
     bad_steps: frozenset[int] = frozenset()
-    mode: str = "eager"
+    mode: Mode = MODES[DEFAULT_MODES[0]]
 
 
 @dataclass(frozen=True)

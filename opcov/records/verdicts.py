@@ -9,6 +9,7 @@ Outcome = Literal[
     "ok", "fallback", "imprecise", "unchecked", "missing", "error", "wrong", "crash", "timeout"
 ]
 FAILURES: tuple[Outcome, ...] = ("missing", "error", "wrong", "crash", "timeout")
+Result = Literal["passed", "failed", "not_run"]
 Kind = Literal["lowering", "override", "aliasing", "placement"]
 # The id of the one blocker behind every failure that 64-bit types would cure.
 NARROWING = "narrowing"
@@ -84,6 +85,6 @@ class Finding:
 
 @dataclass(frozen=True)
 class WholeModel:
-    result: Literal["passed", "failed", "not_run"]
+    result: Result
     reason: str | None = None
     findings: tuple[Finding, ...] = ()

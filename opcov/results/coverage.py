@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from opcov.checking.checker import BackendChecker
-from opcov.formats.runfile import Row
+from opcov.records.coverage import Coverage, OpCoverage
 from opcov.records.names import without_overload
+from opcov.records.run import Place
 from opcov.records.traces import Trace, Use
 from opcov.records.verdicts import Verdict
 
 
-def coverage(checker: BackendChecker, traces: Sequence[Trace]) -> Row:
+def coverage(checker: BackendChecker, traces: Sequence[Trace]) -> Coverage:
     uses = {u.case.id: u for trace in traces for found in trace.modes.values() for u in found.uses}
     verdicts = checker.verdicts(use.case for use in uses.values())
     reports_lowerings = any(verdict.lowerings for verdict in verdicts.values())
@@ -25,15 +26,15 @@ def coverage(checker: BackendChecker, traces: Sequence[Trace]) -> Row:
             right.update(ran)
     table = checker.table(called)
     rows = [
-        {
-            "op": op,
-            "core": op in table.core,
-            "called": op in called,
-            "support": support,
-            "seen": "fails" if failing[op] else "right" if right[op] else "never run",
-            "cases_right": right[op],
-            "cases_failing": failing[op],
-        }
+        OpCoverage(
+            op,
+            op in table.core,
+            op in called,
+            support,
+            "fails" if failing[op] else "right" if right[op] else "never run",
+            right[op],
+            failing[op],
+        )
         for op, support in sorted(table.support.items())
     ]
     reached = {lowering.id for verdict in verdicts.values() for lowering in verdict.lowerings}
@@ -42,12 +43,8 @@ def coverage(checker: BackendChecker, traces: Sequence[Trace]) -> Row:
     lowerings = {lowering.id: lowering for lowering in reversed(table.lowerings)}
     unreached = [low for name, low in sorted(lowerings.items()) if name not in reached]
     checker.rest()
-    return {
-        "backend": checker.describe().name,
-        "ops": rows,
-        "lowerings": len(lowerings),
-        "unreached": [{"op": low.op, "source": low.source} for low in unreached],
-    }
+    places = [Place(low.op, low.source) for low in unreached]
+    return Coverage(checker.describe().name, rows, len(lowerings), places)
 
 
 def _ops_run(use: Use, verdict: Verdict, reports_lowerings: bool) -> Iterator[str]:

@@ -18,11 +18,12 @@ from opcov.errors import OpcovError, one_line
 from opcov.formats.files import scratch_folder
 from opcov.records.backends import BackendInfo
 from opcov.records.jobs import GraphJob, Survey
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.records.verdicts import WholeModel
 from opcov.runtime.environments import resolve_backend
 from opcov.runtime.local import LocalWorkers
 from opcov.runtime.pool import Done, StartError
+from opcov.runtime.resources import Resources
 
 # Enough jobs to make a task's overhead small, and few enough to lose little with a node.
 _TASK_JOBS = 16
@@ -34,27 +35,28 @@ _WAIT_SECONDS = 30
 class _Setup:
     run: str
     backend: str
-    options: Options
+    scope: Scope
+    resources: Resources
     # What every node must have, once the first ones have been asked.
     build: str | None = None
     on_accelerator: bool = False
 
 
 class ClusterWorkers:
-    def __init__(self, backend: str, options: Options) -> None:
+    def __init__(self, backend: str, scope: Scope, resources: Resources) -> None:
         try:
             import distributed
         except ImportError:
             raise OpcovError("--scheduler needs Dask. Install opcov's `dask` extra.") from None
         self._dask: Any = distributed
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
-        self._setup = _Setup(uuid.uuid4().hex, backend, options)
+        self._setup = _Setup(uuid.uuid4().hex, backend, scope, resources)
         self._nodes: list[tuple[BackendInfo, Survey | None]] = []
         try:
-            self._client = self._dask.Client(options.scheduler, timeout=10, set_as_default=False)
+            self._client = self._dask.Client(resources.scheduler, timeout=10, set_as_default=False)
         except (OSError, ValueError) as error:
             raise OpcovError(
-                f"No Dask scheduler answers at {options.scheduler} ({one_line(error, 120)}). "
+                f"No Dask scheduler answers at {resources.scheduler} ({one_line(error, 120)}). "
                 "Give its address, such as tcp://HOST:8786."
             ) from None
 
@@ -135,7 +137,7 @@ class ClusterWorkers:
             self._client.wait_for_workers(1, _WAIT_SECONDS)
         except Exception:
             raise OpcovError(
-                f"The cluster at {self._setup.options.scheduler} has no workers. Start some, and "
+                f"The cluster at {self._setup.resources.scheduler} has no workers. Start some, and "
                 "run again: finished cases are in the cache."
             ) from None
 
@@ -179,7 +181,9 @@ class _Lane:
         self.lock = threading.Lock()
         with contextlib.ExitStack() as stack:
             self.scratch = stack.enter_context(scratch_folder())
-            self.workers = LocalWorkers(resolve_backend(setup.backend), setup.options, self.scratch)
+            self.workers = LocalWorkers(
+                resolve_backend(setup.backend), setup.scope, setup.resources, self.scratch
+            )
             stack.callback(self.workers.close)
             self.workers.limits = replace(self.workers.limits, workers=1)
             self.node = (self.workers.describe(), self.workers.survey())

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -11,20 +10,11 @@ from pathlib import Path
 import platformdirs
 import uv
 
-from opcov import backends
+from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, DEVICE_PREFIX, describe, installed
 from opcov.errors import OpcovError, suggestion
-from opcov.formats.files import prepare_folder
+from opcov.formats.files import find_python, prepare_folder
 
 PYTHON = "3.11"
-# The version sets that opcov is tested on. No two can share an environment.
-RECIPES = {
-    "torchax": "torch==2.9.0 torchvision==0.24.0 torchax==0.0.13 jax==0.10.2 flax==0.12.8",
-    "torch_xla2": (
-        "torch==2.5.1 torchvision==0.20.1 torch-xla2==0.0.1.dev202412041639 jax==0.4.35 "
-        "jaxlib==0.4.35 numpy<2.2"
-    ),
-    "torch_xla": "torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0 numpy",
-}
 # Written last, so that an environment without it was never finished.
 _STAMP = "opcov-recipe.txt"
 
@@ -41,9 +31,8 @@ class BackendSpec:
 
     def environment(self) -> dict[str, str]:
         """Variables to add to the user's own."""
-        if self.name != "torch_xla":
+        if not describe(self.name).needs_libpython:
             return {}
-        # torch_xla links against libpython, which a statically linked interpreter does not load.
         script = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"
         found = subprocess.run([self.python, "-c", script], capture_output=True, text=True)
         folders = [os.environ.get("LD_LIBRARY_PATH", ""), found.stdout.strip()]
@@ -51,7 +40,7 @@ class BackendSpec:
 
 
 def resolve_backends(texts: list[str], remote: bool = False) -> list[BackendSpec]:
-    specs = [resolve_backend(text, remote) for text in dict.fromkeys(texts or [backends.DEFAULT])]
+    specs = [resolve_backend(text, remote) for text in dict.fromkeys(texts or [DEFAULT_BACKEND])]
     names = [spec.name for spec in specs]
     return [
         replace(spec, label=spec.name) if names.count(spec.name) == 1 else spec for spec in specs
@@ -60,33 +49,21 @@ def resolve_backends(texts: list[str], remote: bool = False) -> list[BackendSpec
 
 def resolve_backend(text: str, remote: bool = False) -> BackendSpec:
     name, at, python = text.partition("@")
-    known = backends.adapters()
+    known = installed()
     if remote:
         return BackendSpec(text, name, "", "", text)
-    is_device = name.startswith(backends.DEVICE_PREFIX)
+    is_device = name.startswith(DEVICE_PREFIX)
     if not is_device and name not in known:
         hint = suggestion(name, [*known, "device:cpu", "device:cuda"])
         raise OpcovError(f"Unknown backend {name!r}.{hint} See `opcov backends`.")
     interpreter = find_python(python, "@") if at else find_interpreter(name)
     if interpreter is None:
         raise OpcovError(f"{name} is not installed. Run `opcov env create {name}`.")
-    return BackendSpec(
-        text, name, backends.DEVICE_ADAPTER if is_device else known[name], interpreter, text
-    )
-
-
-def find_python(text: str, option: str) -> str:
-    found = shutil.which(os.path.expanduser(text))
-    if found is None:
-        raise OpcovError(
-            f"{text!r} is not a Python interpreter. Give the path of one after {option}."
-        )
-    # Resolving the link would leave its virtual environment.
-    return os.path.abspath(found)
+    return BackendSpec(text, name, known.get(name, describe(name)).adapter, interpreter, text)
 
 
 def find_interpreter(name: str) -> str | None:
-    if name not in RECIPES or _is_importable(name):
+    if name not in BUILT_IN or _is_importable(name):
         return sys.executable
     folder = environment_folder(name)
     python = folder / "bin" / "python"
@@ -106,13 +83,13 @@ def environment_folder(name: str) -> Path:
 
 def create_environment(name: str) -> Path:
     """Build the backend's environment unless it is up to date, and return its interpreter."""
-    if name not in RECIPES:
+    if name not in BUILT_IN:
         raise OpcovError(
-            f"No recipe for {name!r}.{suggestion(name, RECIPES)} There are {', '.join(RECIPES)}."
+            f"No recipe for {name!r}.{suggestion(name, BUILT_IN)} There are {', '.join(BUILT_IN)}."
         )
     folder = environment_folder(name)
     python, stamp = folder / "bin" / "python", folder / _STAMP
-    if python.exists() and stamp.exists() and stamp.read_text() == RECIPES[name]:
+    if python.exists() and stamp.exists() and stamp.read_text() == BUILT_IN[name].recipe:
         return python
     prepare_folder(folder.parent, "Set OPCOV_ENV_DIR to another.")
     stamp.unlink(missing_ok=True)
@@ -132,9 +109,9 @@ def create_environment(name: str) -> Path:
         "--compile-bytecode",
         "--python",
         str(python),
-        *RECIPES[name].split(),
+        *BUILT_IN[name].recipe.split(),
     )
-    stamp.write_text(RECIPES[name])
+    stamp.write_text(BUILT_IN[name].recipe)
     return python
 
 

@@ -10,25 +10,29 @@ from opcov.cache.memo import Memo
 from opcov.errors import OpcovError, printable
 from opcov.records.backends import BackendInfo
 from opcov.records.jobs import Survey, SurveyJob
-from opcov.records.options import Options
+from opcov.records.options import Scope
 from opcov.runtime.environments import BackendSpec
 from opcov.runtime.pool import Done, Limits, Lost, Pool, Server
+from opcov.runtime.resources import Resources
 
 
 class LocalWorkers(Pool):
     """Starts importing the backend at once, so that this overlaps with tracing."""
 
-    def __init__(self, spec: BackendSpec, options: Options, scratch: Path) -> None:
-        count = options.worker_count()
+    def __init__(
+        self, spec: BackendSpec, scope: Scope, resources: Resources, scratch: Path
+    ) -> None:
+        count = resources.worker_count()
         super().__init__(
-            Server(scratch), Limits(count, options.timeout, options.memory_bytes(count))
+            Server(scratch), Limits(count, resources.timeout, resources.memory_bytes(count))
         )
-        self._is_count_given = options.workers is not None
-        self._memo = Memo(spec, options)
+        self._is_count_given = resources.workers is not None
+        is_cached = resources.cache and not resources.scheduler
+        self._memo = Memo(spec.python, f"{spec.adapter} {spec.name}", scope, is_cached)
         # What an earlier run found, until a worker has to start and can be asked.
         self._known = self._memo.recall()
         self._name = spec.name
-        handler = ("opcov.worker.jobs:Checker", spec.adapter, spec.name, options.settings)
+        handler = ("opcov.worker.jobs:Checker", spec.adapter, spec.name, scope.settings)
         try:
             # Workers are killed, so they cannot remove their own temporary files.
             variables = spec.environment() | dict.fromkeys(

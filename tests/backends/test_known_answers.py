@@ -8,9 +8,11 @@ import pytest
 from helpers import CASES, ROOT, blockers, check, opcov
 
 from opcov import Run
-from opcov.records.modes import MODES
+from opcov.records.modes import DEFAULT_MODES
 
-ENTRIES = [e for e in json.loads((CASES / "expected.json").read_text()) if e["mode"] in MODES]
+ENTRIES = [
+    e for e in json.loads((CASES / "expected.json").read_text()) if e["mode"] in DEFAULT_MODES
+]
 
 
 @pytest.fixture(scope="module")

@@ -14,11 +14,12 @@ from opcov.cache.memo import Memo
 from opcov.errors import OpcovError
 from opcov.records.backends import BackendInfo
 from opcov.records.jobs import Code, Survey, TableJob
-from opcov.records.options import Options
-from opcov.runtime.environments import BackendSpec, resolve_backend
+from opcov.records.options import Scope
+from opcov.runtime.environments import resolve_backend
 from opcov.runtime.local import LocalWorkers
+from opcov.runtime.resources import Resources
 
-SPEC = BackendSpec("name", "name", "module:Adapter", sys.executable)
+SPEC = (sys.executable, "module:Adapter", Scope())
 INFO = BackendInfo("name", "1", "folder", None, sys.executable, "cpu", {}, {})
 
 
@@ -57,37 +58,39 @@ def edit_keeping_size_and_time(file):
     ],
 )
 def test_any_touch_of_the_backend_ends_it(source, change):
-    Memo(SPEC, Options()).keep(INFO, survey_of(source))
-    assert Memo(SPEC, Options()).recall() == (INFO, survey_of(source))
+    Memo(*SPEC).keep(INFO, survey_of(source))
+    assert Memo(*SPEC).recall() == (INFO, survey_of(source))
     change(source)
-    assert Memo(SPEC, Options()).recall() is None
+    assert Memo(*SPEC).recall() is None
 
 
 def test_another_environment_or_no_cache_finds_nothing(source, monkeypatch):
-    Memo(SPEC, Options()).keep(INFO, survey_of(source))
-    assert Memo(SPEC, Options(cache=False)).recall() is None
+    Memo(*SPEC).keep(INFO, survey_of(source))
+    assert Memo(*SPEC, is_on=False).recall() is None
     monkeypatch.setenv("PYTHONPATH", "elsewhere")
-    assert Memo(SPEC, Options()).recall() is None
+    assert Memo(*SPEC).recall() is None
 
 
 @pytest.mark.parametrize("fields", [{"platform": "tpu"}, {"commit": "abc"}, {"python": "other"}])
 def test_what_files_do_not_show_is_never_assumed(source, fields):
-    Memo(SPEC, Options()).keep(replace(INFO, **fields), survey_of(source))
-    assert Memo(SPEC, Options()).recall() is None
+    Memo(*SPEC).keep(replace(INFO, **fields), survey_of(source))
+    assert Memo(*SPEC).recall() is None
 
 
 def test_a_real_backend_is_kept_and_checked_before_any_job(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     (scratch := tmp_path / "scratch").mkdir()
     spec = resolve_backend("torchax")
-    with closing(LocalWorkers(spec, Options(), scratch)) as workers:
+    with closing(LocalWorkers(spec, Scope(), Resources(), scratch)) as workers:
         info, survey = workers.describe(), workers.survey()
     assert bytes(ROOT / "opcov" / "worker" / "judge" / "rules.py") in survey.paths
     assert any(path.endswith(b"torchax/ops/jaten.py") for path in survey.paths)
     assert not any(path.startswith(bytes(scratch)) for path in survey.paths)
 
-    Memo(spec, Options()).keep(info, replace(survey, key="outdated", paths=()))
-    with closing(LocalWorkers(spec, Options(), scratch)) as workers:
+    Memo(spec.python, f"{spec.adapter} {spec.name}", Scope()).keep(
+        info, replace(survey, key="outdated", paths=())
+    )
+    with closing(LocalWorkers(spec, Scope(), Resources(), scratch)) as workers:
         assert workers.survey().key == "outdated"
         with pytest.raises(OpcovError, match="changed while it started"):
             workers.run([[TableJob(())]])

@@ -8,8 +8,8 @@ import torch
 from helpers import CASES, check, opcov, write_model
 
 import opcov as package
-from opcov.runtime.environments import RECIPES
-from opcov.tracers.targets import starter_files
+from opcov.backends.descriptors import BUILT_IN
+from opcov.tracers.kinds import Starter
 
 MODEL = CASES / "plain_convnet.py"
 CPU = ("--backend", "device:cpu")
@@ -25,8 +25,8 @@ def test_version_and_help_load_no_heavy_library():
 
 
 def test_listings():
-    assert set(RECIPES) <= set(opcov("backends").stdout.split())
-    assert set(starter_files()) <= set(opcov("models").stdout.split())
+    assert set(BUILT_IN) <= set(opcov("backends").stdout.split())
+    assert set(Starter().bundled()) <= set(opcov("models").stdout.split())
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,9 @@ def test_listings():
 )
 def test_bad_input_gets_one_line_and_status_2(tmp_path, arguments, message):
     (tmp_path / "returns_module.py").write_text("import torch\ndef build(): return torch.nn.ReLU()")
-    (tmp_path / "truncated.json").write_bytes(starter_files()["starter:bert"].read_bytes()[:999])
+    (tmp_path / "truncated.json").write_bytes(
+        Starter().bundled()["starter:bert"].read_bytes()[:999]
+    )
     (tmp_path / "newer.json").write_text('{"format": 3, "models": 7}')
     done = opcov(*arguments, cwd=tmp_path, env={"OPCOV_ENV_DIR": str(tmp_path)})
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

@@ -1,6 +1,7 @@
 """Files that earlier releases wrote."""
 
 import json
+import lzma
 
 from helpers import ROOT
 
@@ -30,3 +31,28 @@ def test_the_first_runs_open_and_render(tmp_path):
 def test_a_format_1_baseline():
     entries = read_baseline(STORED / "format-1.baseline").entries.values()
     assert {entry.state for entry in entries} == {State("wrong", ("aten.avg_pool2d",))}
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+def released_run():
+    return json.loads(lzma.decompress((STORED / "run-1.json.xz").read_bytes()))
+
+
+def test_a_released_run_opens_whole(tmp_path):
+    for document in (released_run(), json.loads((STORED / "run-1-shard.json").read_text())):
+        Run(document).save(tmp_path)
+        assert holds(json.loads((tmp_path / "run.json").read_text()), document)
+
+
+def test_a_format_2_trace_keeps_its_case_ids():
+    trace, verdicts = read_trace(STORED / "trace-2.json"), released_run()["verdicts"]
+    for mode, recording in trace.modes.items():
+        own = {v["case"] for v in verdicts if v["mode"] == mode and trace.model in v["models"]}
+        assert {use.case.id for use in recording.uses} == own != set()

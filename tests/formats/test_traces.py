@@ -13,7 +13,7 @@ from opcov.errors import OpcovError
 from opcov.formats.tracefile import read_trace, write_trace
 from opcov.records.cases import Call, Case, TensorSpec
 from opcov.records.traces import Recording, Trace, Use
-from opcov.tracers.targets import starter_files
+from opcov.tracers.kinds import Starter
 from opcov.worker.judge.verdicts import check_case
 
 
@@ -119,8 +119,8 @@ def test_a_malformed_case_is_unchecked(case):
 
 
 def test_bundled_traces_are_portable_and_complete():
-    assert len(starter_files()) >= 10
-    for name, path in starter_files().items():
+    assert len(Starter().bundled()) >= 10
+    for name, path in Starter().bundled().items():
         trace = read_trace(path)
         eager = trace.modes["eager"]
         assert (trace.model, eager.error, eager.gaps) == (name, None, ())

@@ -12,6 +12,8 @@ from opcov.formats.baseline import Baseline, Entry, Pin, read_baseline, with_rem
 from opcov.gating.changes import Change, compare
 from opcov.gating.expectations import Expectations
 from opcov.gating.result import Result
+from opcov.records.backends import Settings
+from opcov.records.options import Scope
 from opcov.records.traces import Recording, Use
 from opcov.records.verdicts import FAILURES, Cause, Lowering, State, Verdict
 from opcov.reports.gate import as_junit, as_markdown
@@ -19,8 +21,7 @@ from opcov.reports.gate import as_junit, as_markdown
 ODD_NAME = "a model # with, odd\ntext"
 BASELINE = Baseline(
     {"torchax": {"version": "1", "jax": "2"}},
-    ("eager",),
-    {"x64": ()},
+    Scope(("eager",), Settings(x64=True), whole_model=False),
     {
         ODD_NAME: Pin("0" * 16, False),
         "starter:bert": Pin("1" * 16, True, {"eager": ("torch.exp",)}),

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -14,6 +15,8 @@ from distributed import Client
 from helpers import COMMAND, ROOT, blockers, check, opcov, write_model
 
 from opcov import OpcovError
+from opcov.formats.runfile import read_run
+from opcov.records.options import Scope
 from opcov.results.merging import merge
 
 PLUGIN = {"PYTHONPATH": str(ROOT / "tests" / "plugin")}
@@ -44,17 +47,21 @@ def essence(run):
 
 
 def test_shards_merge_into_the_whole_run(traces, local, tmp_path):
-    shards = [
-        check(tmp_path / str(i), traces, *OPTIONS, "--shard", f"{i}/2", env=PLUGIN) for i in (1, 2)
-    ]
+    for i in (1, 2):
+        check(tmp_path / str(i), traces, *OPTIONS, "--shard", f"{i}/2", env=PLUGIN)
+    shards = [read_run(tmp_path / name) for name in "12"]
     done = opcov("merge", tmp_path / "2", tmp_path / "1", "--out", tmp_path)
     assert done.returncode == 0
     assert essence(json.loads((tmp_path / "run.json").read_text())) == essence(local)
     for given, words in (
         ({"a": shards[0]}, "incomplete"),
         ({"a": shards[0], "b": shards[0]}, "both shard 1"),
-        ({"a": shards[0], "b": shards[1] | {"modes": ["jit"]}}, "differ in their modes"),
-        ({"a": shards[0], "b": local}, "not a shard"),
+        ({"a": shards[0], "b": replace(shards[1], modes=("jit",))}, "differ in their modes"),
+        (
+            {"a": shards[0], "b": replace(shards[1], options=Scope(("eager",), pretrained=True))},
+            "differ in their options",
+        ),
+        ({"a": shards[0], "b": read_run(local["folder"])}, "not a shard"),
     ):
         with pytest.raises(OpcovError, match=words):
             merge(given)

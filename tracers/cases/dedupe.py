@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opcov.calls.execute import run_on_cpu
-from opcov.calls.graph import Graph, Step, expiring, lineage
+from opcov.calls.graph import Graph, Step, lineage
 from opcov.records.cases import Case
 from opcov.records.traces import Recording, Site, Use
 from opcov.tracers.cases.aliases import shared_writes
@@ -73,7 +73,7 @@ def dedupe(graph: Graph, detail: Detail | None = None) -> Recording:
         if step.site not in draft.sites and len(draft.sites) < _SITES:
             draft.sites.append(step.site)
 
-    for index in _replay(graph, values, maker.changed_bases):
+    for index in _replay(graph, values):
         for alias in (None, *readers.get(index, ())):
             add(index, alias)
     distinct = [draft for variants in drafts.values() for draft in variants.values()]
@@ -82,7 +82,7 @@ def dedupe(graph: Graph, detail: Detail | None = None) -> Recording:
     waiting = defaultdict(list)
     for draft in (draft for draft in kept if draft.case is None):
         waiting[draft.origin[0]].append(draft)
-    for index in _replay(graph, values, maker.changed_bases) if waiting else ():
+    for index in _replay(graph, values) if waiting else ():
         for draft in waiting.pop(index, ()):
             draft.case = maker.case(*draft.origin)
         if not waiting:
@@ -96,20 +96,13 @@ def dedupe(graph: Graph, detail: Detail | None = None) -> Recording:
     return Recording(tuple(map(_finish, kept)), tuple(graph.gaps), notes=notes)
 
 
-def _replay(graph: Graph, values: dict[int, torch.Tensor], changed: set[int]) -> Iterator[int]:
+def _replay(graph: Graph, values: dict[int, torch.Tensor]) -> Iterator[int]:
     """Run the graph, pausing before each step with its inputs in `values`."""
     values.clear()
-    expired = expiring(_lifetimes(graph))
-    for index, step in enumerate(graph.steps):
-        for slot in step.call.inputs:
-            if slot not in values:
-                constant = graph.constants[slot]
-                values[slot] = constant.clone() if slot in changed else constant
+    for index, step, _ in graph.walk(values, last_uses=_lifetimes(graph)):
         yield index
         if step.unchecked is None:
             run_on_cpu(step.call, values, seed=index)
-        for slot in expired.get(index, ()):
-            values.pop(slot, None)
 
 
 def _thinned(drafts: list[_Draft], limit: int) -> list[_Draft]:

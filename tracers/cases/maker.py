@@ -50,7 +50,6 @@ class CaseMaker:
         self._values = values
         self._parents = graph.parents()
         self._reshaped = {slot for step in graph.steps for slot in step.reshapes}
-        self.changed_bases = graph.changed_bases()
 
     def signature(self, index: int, alias: tuple[int, int] | None) -> str | None:
         """Equal for calls that differ only in values. None if the alias cannot be rebuilt."""

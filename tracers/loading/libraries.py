@@ -10,13 +10,17 @@ import torch
 from opcov.errors import OpcovError, one_line, suggestion
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.loading.weights import make_revealing
-from opcov.tracers.messages import Target
+from opcov.tracers.messages import Job
 
 _TOKENS = 16
 
 
-def load_library_model(target: Target, pretrained: bool) -> Model:
-    model = LOADERS[target.kind](target.location, pretrained)
+def load_library_model(job: Job) -> Model:
+    return library_model(job.target.kind, job.target.location, job.scope.pretrained)
+
+
+def library_model(library: str, name: str, pretrained: bool = False) -> Model:
+    model = LOADERS[library](name, pretrained)
     model.module.eval()
     return model if pretrained else make_revealing(model)
 

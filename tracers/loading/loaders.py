@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from opcov.errors import OpcovError, suggestion
+from opcov.errors import OpcovError, one_line, suggestion
 from opcov.tracers.cases.maker import Detail
-from opcov.tracers.messages import Target, unknown_target
+from opcov.tracers.kinds import unknown_target
+from opcov.tracers.messages import Job, Target
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Model:
     shortcuts: AbstractContextManager[Any] = field(default_factory=nullcontext)
     # Why its Graph is not to be stored.
     no_graph: str | None = None
+    # All that there is of a model that was saved after its export.
+    program: torch.export.ExportedProgram | None = None
 
 
 def as_model(module: Any, args: Any, kwargs: Any = None) -> Model:
@@ -50,8 +53,48 @@ def as_model(module: Any, args: Any, kwargs: Any = None) -> Model:
     return Model(module, tuple(args), dict(kwargs or {}))
 
 
-def load_python(target: Target) -> Model:
-    source = _import_file(target) if target.kind == "file" else _import_module(target)
+# What `opcov.check` was handed, in the copy of its process that traces it.
+handed: list[Model] = []
+
+
+def load_handed(job: Job) -> Model:
+    return _on_the_cpu(handed[0], job.target)
+
+
+def load_file(job: Job) -> Model:
+    return _built_by(_import_file(job.target), job.target)
+
+
+def load_module(job: Job) -> Model:
+    return _built_by(_import_module(job.target), job.target)
+
+
+def load_program(job: Job) -> Model:
+    path = job.target.location
+    try:
+        program = torch.export.load(path)
+    except Exception as error:
+        raise OpcovError(
+            f"{path} does not load with torch {torch.__version__} ({one_line(error, 120)}). "
+            "Write it again with torch.export.save."
+        ) from None
+    if program.example_inputs is None:
+        raise OpcovError(f"{path} holds no example inputs. Save it with its example_inputs.")
+    args, kwargs = program.example_inputs
+    return Model(program.graph_module, args, kwargs, program=program)
+
+
+def _on_the_cpu(model: Model, target: Target) -> Model:
+    for name, tensor in model.module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu":
+            raise OpcovError(
+                f"{target.name} has {name} on {tensor.device}. opcov traces on the CPU: "
+                "give it the model before moving it."
+            )
+    return model
+
+
+def _built_by(source: ModuleType, target: Target) -> Model:
     build = getattr(source, target.function, None)
     if not callable(build):
         functions = [name for name, value in vars(source).items() if callable(value)]
@@ -64,12 +107,13 @@ def load_python(target: Target) -> Model:
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             size = f" of {len(built)}" if isinstance(built, tuple | list) else ""
             raise OpcovError(f"it returned {type(built).__name__}{size}")
-        return as_model(*built)
+        model = as_model(*built)
     except OpcovError as error:
         raise OpcovError(
             f"{target.function}() in {target.location} must return (module, args) or "
             f"(module, args, kwargs): {error}."
         ) from None
+    return _on_the_cpu(model, target)
 
 
 def _import_file(target: Target) -> ModuleType:

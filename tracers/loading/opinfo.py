@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opcov.calls.arguments import BACKEND, constant, leaves, short_name, tensors_in
 from opcov.errors import one_line
+from opcov.records.modes import MODES
 from opcov.records.traces import Recording, Trace, Use
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.cases.maker import Detail
@@ -35,10 +36,14 @@ def _entries() -> dict[str, Any]:
 
 def trace_entry(job: Job, notify: Callable[[Progress], None]) -> None:
     entry = _entries()[job.target.location]
-    wanted = [constant("dtype", job.dtype)] if job.dtype else _DEFAULT_DTYPES
+    wanted = [constant("dtype", job.scope.dtype)] if job.scope.dtype else _DEFAULT_DTYPES
     dtype = next((each for each in wanted if each in entry.supported_dtypes("cpu")), None)
     if dtype is None:
-        notify(Progress(error=f"PyTorch has no CPU form of it in {job.dtype or 'any usual dtype'}"))
+        notify(
+            Progress(
+                error=f"PyTorch has no CPU form of it in {job.scope.dtype or 'any usual dtype'}"
+            )
+        )
         return
     try:
         with _Placement() as placement:
@@ -47,18 +52,20 @@ def trace_entry(job: Job, notify: Callable[[Progress], None]) -> None:
         notify(Progress(error=f"its samples could not be made: {one_line(error)}"))
         return
     total = len(samples)
-    if job.samples and total > job.samples:
-        gaps = max(job.samples - 1, 1)
-        samples = [samples[number * (total - 1) // gaps] for number in range(job.samples)]
+    if job.scope.samples and total > job.scope.samples:
+        gaps = max(job.scope.samples - 1, 1)
+        samples = [samples[number * (total - 1) // gaps] for number in range(job.scope.samples)]
     note = f"{len(samples)} of {total} samples, in {short_name(dtype)}"
     notify(
         Progress(
-            head=Trace(job.target.name, {}, {"torch": str(torch.__version__)}, (note,), job.dtype)
+            head=Trace(
+                job.target.name, {}, {"torch": str(torch.__version__)}, (note,), job.scope.dtype
+            )
         )
     )
     calls = [_Sample(entry, sample, placement) for sample in samples]
     for mode in job.modes:
-        if mode == "train" and not (entry.supports_autograd and dtype.is_floating_point):
+        if MODES[mode].differentiates and not (entry.supports_autograd and dtype.is_floating_point):
             recording = Recording(error="PyTorch does not differentiate it")
         else:
             recording = _record_all(calls, mode)
@@ -127,12 +134,12 @@ class _Sample(torch.nn.Module):
         return self._function(*args, **kwargs)
 
     def record(self, mode: str) -> Recording:
-        if mode == "export":
+        if MODES[mode].exports:
             graph = record_export(export(self, self._inputs(), {}), self._inputs(), {})
-        elif mode == "eager":
-            graph = record_eager(self, self._inputs(), {})
-        else:
+        elif MODES[mode].differentiates:
             graph = self._record_training()
+        else:
+            graph = record_eager(self, self._inputs(), {})
         return dedupe(graph, _DETAIL)
 
     def _record_training(self) -> Any:

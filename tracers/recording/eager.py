@@ -128,7 +128,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _as_on_backend(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        """A model that asks for a view's strides gets dense ones, as it would from torchax.
+        """A model that asks for a view's strides gets dense ones, as it would from an XLA backend.
 
         Otherwise its `as_strided` would be recorded with numbers that only fit the CPU's layout.
         """

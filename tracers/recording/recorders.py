@@ -10,6 +10,7 @@ import torch
 from opcov.calls.arguments import constant
 from opcov.calls.graph import Graph
 from opcov.errors import OpcovError, one_line
+from opcov.records.modes import Mode
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.recording.builder import reachable_tensors
 from opcov.tracers.recording.eager import record_eager
@@ -26,16 +27,20 @@ class ModelRecorder:
                 tensor.data = self._cast(tensor.data)
         self._state = [(buffer, buffer.clone()) for buffer in model.module.buffers()]
 
-    def record(self, mode: str) -> Graph:
+    def record(self, mode: Mode) -> Graph:
         model = self.model
-        if mode == "export":
+        if model.program:
+            if not mode.exports:
+                raise OpcovError("a .pt2 file holds only the exported graph")
+            return record_export(model.program, model.args, model.kwargs)
+        if mode.exports:
             try:
                 program = export(model.module, *self._fresh_inputs())
             except Exception as error:
                 raise OpcovError(f"torch.export failed: {one_line(error, 200)}") from None
             with model.shortcuts:
                 return record_export(program, *self._fresh_inputs())
-        if mode != "train":
+        if not mode.differentiates:
             return self._record_calls(self._fresh_inputs(), train=False)
         # This process has its own copy of the module, and `train` is its last mode.
         model.module.train()
@@ -73,24 +78,3 @@ class ModelRecorder:
             if self._dtype or not tensor.is_leaf:
                 fresh = self._cast(tensor.detach()).clone()
                 yield id(tensor), fresh.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-
-
-class ProgramRecorder:
-    """For a `.pt2` file."""
-
-    def __init__(self, path: str) -> None:
-        try:
-            self._program = torch.export.load(path)
-        except Exception as error:
-            raise OpcovError(
-                f"{path} does not load with torch {torch.__version__} ({one_line(error, 120)}). "
-                "Write it again with torch.export.save."
-            ) from None
-        if self._program.example_inputs is None:
-            raise OpcovError(f"{path} holds no example inputs. Save it with its example_inputs.")
-        self.model = Model(self._program.graph_module)
-
-    def record(self, mode: str) -> Graph:
-        if mode != "export":
-            raise OpcovError("a .pt2 file holds only the exported graph")
-        return record_export(self._program, *self._program.example_inputs)

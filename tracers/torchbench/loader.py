@@ -61,7 +61,7 @@ def load_torchbench_model(job: Job) -> Model:
     model = replace(model, built_on_device=True, needs_grad=recipe.needs_grad, detail=_DETAIL)
     if sum(tensor.nbytes for tensor in module.parameters()) > _GRAPH_BYTES:
         model.no_graph = f"its weights are over the limit of {_GRAPH_BYTES >> 30} GiB for that"
-    if model.no_graph or job.graphs is None:
+    if model.no_graph or not job.scope.whole_model:
         model.shortcuts = bulk.Repeats()
         helper.note("a heavy call that repeats with the same shapes reuses its first result")
     model.notes = tuple(filter(None, (recipe.note, *helper.notes)))

@@ -9,8 +9,9 @@ from typing import Any
 
 from opcov.errors import OpcovError
 from opcov.records.traces import Obstacle, Trace
-from opcov.tracers.messages import TORCHBENCH, Target
+from opcov.tracers.messages import Target
 
+NAME = "torchbench"
 PACKAGE = "torchbenchmark"
 GROUPS = ("models", "canary_models")
 _BUNDLE = Path(__file__).with_name("traces")
@@ -45,7 +46,7 @@ _CAUSES: tuple[tuple[Any, str, str], ...] = (
 
 def bundled_files() -> dict[str, Path]:
     paths = sorted(_BUNDLE.glob(f"*{_SUFFIX}"))
-    return {f"{TORCHBENCH}:{path.name.removesuffix(_SUFFIX)}": path for path in paths}
+    return {f"{NAME}:{path.name.removesuffix(_SUFFIX)}": path for path in paths}
 
 
 def find_checkout(given: Path | None) -> Path | None:
@@ -71,9 +72,9 @@ def entries(root: Path) -> dict[str, Target]:
     for group in GROUPS:
         for folder in sorted((root / PACKAGE / group).glob("*/")):
             if folder.is_dir() and not folder.name.startswith((".", "__")):
-                name = f"{TORCHBENCH}:{folder.name}"
+                name = f"{NAME}:{folder.name}"
                 name += "_canary" * (name in found)
-                found[name] = Target(name, TORCHBENCH, str(folder))
+                found[name] = Target(name, NAME, str(folder))
     return found
 
 
@@ -97,7 +98,7 @@ def with_ledger_entry(trace: Trace, target: Target) -> Trace:
     if len(errors) == len(modes):
         cause, _, way_out = next(row for row in _CAUSES if re.search(row[1], errors[0]))
         obstacle = Obstacle(cause, errors[0], way_out)
-    versions = {TORCHBENCH: commit_of(folder.parents[2]), **trace.versions}
+    versions = {NAME: commit_of(folder.parents[2]), **trace.versions}
     return replace(
         trace, modes=modes, versions=versions, group=folder.parent.name, obstacle=obstacle
     )

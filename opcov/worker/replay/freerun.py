@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from opcov.calls.execute import copy_call, run_on_cpu
-from opcov.calls.graph import Graph, Step, expiring
+from opcov.calls.graph import Graph, Step
 from opcov.errors import one_line
 from opcov.records.jobs import Stage
 from opcov.records.verdicts import NARROWING, Cause, Finding, Lowering, Outcome
@@ -38,7 +38,6 @@ class FreeRun:
         self._backend = backend
         self._graph = graph
         self._plan = plan
-        self._changed = graph.changed_bases()
         self._plain: dict[int, torch.Tensor] = {}
         self._noisy: dict[int, torch.Tensor] = {}
         self._device: dict[int, torch.Tensor] = {}
@@ -48,13 +47,12 @@ class FreeRun:
 
     def run(self) -> Finding | None:
         graph = self._graph
-        expired = expiring(graph.last_uses())
         try:
-            for index, step in enumerate(graph.steps):
-                self._advance(index, step)
-                for slot in expired.get(index, ()):
-                    for slots in (self._plain, self._noisy, self._device):
-                        slots.pop(slot, None)
+            for index, step, constants in graph.walk(self._plain, self._noisy, self._device):
+                for slot in (*constants, *self._plan.resent.get(index, ())):
+                    self._send(slot)
+                if step.unchecked is None:
+                    self._advance(index, step)
             resent = self._plan.resent.get(len(graph.steps), ())
             self._compare(slot for slot in graph.results if slot not in resent)
         except _Diverged as diverged:
@@ -63,16 +61,6 @@ class FreeRun:
 
     def _advance(self, index: int, step: Step) -> None:
         call = step.call
-        for slot in call.inputs:
-            if slot not in self._plain:
-                constant = self._graph.constants[slot]
-                for run in (self._plain, self._noisy):
-                    run[slot] = constant.clone() if slot in self._changed else constant
-                self._send(slot)
-        if step.unchecked is not None:
-            return
-        for slot in self._plan.resent.get(index, ()):
-            self._send(slot)
         pinned = index in self._plan.pinned
         if pinned and not (step.views or step.writes):
             self._compare(call.inputs)

@@ -12,7 +12,7 @@ import torch
 from opcov.calls import operations
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import run_on_cpu, store
-from opcov.calls.graph import Graph, Step, expiring, lineage
+from opcov.calls.graph import Graph, Step, lineage
 from opcov.records.jobs import Stage
 from opcov.records.names import base_name
 from opcov.records.verdicts import FAILURES, Cause, Finding, Lowering, Verdict
@@ -64,19 +64,12 @@ class LockStep:
 
     def run(self) -> None:
         graph = self._graph
-        expired, changed = expiring(graph.last_uses()), graph.changed_bases()
-        for index, step in enumerate(graph.steps):
+        for index, step, constants in graph.walk(self._mirror, self._device):
             self._backend.position = Stage(step=index, op=step.call.op, site=step.site)
-            for slot in step.call.inputs:
-                if slot not in self._mirror:
-                    constant = graph.constants[slot]
-                    self._mirror[slot] = constant.clone() if slot in changed else constant
-                    self._send(slot)
+            for slot in constants:
+                self._send(slot)
             if step.unchecked is None:
                 self._advance(index, step)
-            for slot in expired.get(index, ()):
-                self._mirror.pop(slot, None)
-                self._device.pop(slot, None)
         for slot in graph.results:
             if slot in self._mirror and self._is_stale(slot):
                 self._repair(len(graph.steps), slot)

@@ -14,12 +14,13 @@ from opcov.backends.base import Evidence
 from opcov.calls import gradients
 from opcov.calls.arguments import Devices, tensors_in
 from opcov.calls.execute import copy_call, run_on_cpu
-from opcov.calls.graph import Graph, Step, expiring, lineage
+from opcov.calls.graph import Graph, Step, lineage
 from opcov.calls.oplog import OpLog
 from opcov.calls.program import ProgramBuilder, is_expressible
 from opcov.errors import one_line
 from opcov.records.cases import Call
 from opcov.records.jobs import Stage
+from opcov.records.modes import Mode
 from opcov.records.names import without_overload
 from opcov.records.verdicts import Cause, Finding, Lowering, Outcome
 from opcov.worker.backend import Backend
@@ -30,7 +31,6 @@ from opcov.worker.replay.freerun import drift, with_noise
 from opcov.worker.replay.lockstep import Plan
 from opcov.worker.trial import Trial
 
-_ROUTES = {"jit": "compiled", "export": "exported", "train": "differentiated"}
 # A rounding error that flips one ReLU changes a gradient by far more than it changes an output.
 _GRADIENT_SLACK = 10
 # A gradient this far below the largest is zero but for rounding, as for a bias before a norm.
@@ -49,13 +49,15 @@ class _Program:
     makers: list[int] = field(default_factory=list)
 
 
-def check_as_program(backend: Backend, graph: Graph, plan: Plan, mode: str) -> list[Finding]:
-    if mode not in _ROUTES or (mode == "export" and not backend.adapter.export_route):
+def check_as_program(backend: Backend, graph: Graph, plan: Plan, mode: Mode) -> list[Finding]:
+    if not (
+        mode.compiles or mode.differentiates or (mode.exports and backend.adapter.export_route)
+    ):
         return []
-    backend.position = Stage(op=f"the {_ROUTES[mode]} program")
+    backend.position = Stage(op=f"the program of {mode.name} mode")
     check = _Check(backend, graph, plan, mode)
     finding = check.run()
-    if finding is None or mode != "train":
+    if finding is None or not mode.differentiates:
         return [finding] if finding else []
     # The model's real values may hold kinks and faults that its cases' values did not.
     findings = list(check.each_gradient())
@@ -63,13 +65,13 @@ def check_as_program(backend: Backend, graph: Graph, plan: Plan, mode: str) -> l
 
 
 class _Check:
-    def __init__(self, backend: Backend, graph: Graph, plan: Plan, mode: str) -> None:
+    def __init__(self, backend: Backend, graph: Graph, plan: Plan, mode: Mode) -> None:
         self._backend, self._graph, self._plan, self._mode = backend, graph, plan, mode
         self._cut = set(plan.pinned)
 
     def run(self) -> Finding | None:
         program = _Cutter(self._graph, self._plan, self._cut, self._mode, self._devices()).build()
-        if not program.makers or (self._mode == "train" and not program.trained):
+        if not program.makers or (self._mode.differentiates and not program.trained):
             return None
         generator = torch.Generator().manual_seed(0)
         plain = self._on_cpu(program, program.inputs)
@@ -93,10 +95,8 @@ class _Check:
     def each_gradient(self) -> Iterator[Finding]:
         """Judge each call's gradient on the model's real values, and cut out those that differ."""
         values: dict[int, torch.Tensor] = {}
-        expired = expiring(self._graph.last_uses())
-        for index, step in enumerate(self._graph.steps):
+        for index, step, _ in self._graph.walk(values):
             call = step.call
-            values |= {s: self._graph.constants[s].clone() for s in call.inputs if s not in values}
             if call.wrt and index not in self._cut:
                 self._backend.position = Stage(op=call.op, site=step.site)
                 host = frozenset(self._graph.host.intersection(call.inputs))
@@ -108,18 +108,16 @@ class _Check:
                         self._cut.add(index)
             if step.unchecked is None:
                 run_on_cpu(call, values, index)
-            for slot in expired.get(index, ()):
-                values.pop(slot, None)
 
     def _devices(self) -> Devices:
-        return {} if self._mode == "export" else {"backend": self._backend.adapter.device}
+        return {} if self._mode.exports else {"backend": self._backend.adapter.device}
 
     def _name(self) -> str:
-        names = {"export": self._backend.adapter.export_route, "train": "backward pass"}
-        return names.get(self._mode) or "compiled model"
+        route = self._mode.exports and self._backend.adapter.export_route
+        return route or ("backward pass" if self._mode.differentiates else "compiled model")
 
     def _on_cpu(self, program: _Program, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self._mode == "train":
+        if self._mode.differentiates:
             wrt = list(program.trained)
             return gradients.by_autograd(program.on_cpu, inputs, wrt, gradients.cotangent)
         with torch.no_grad():
@@ -127,9 +125,9 @@ class _Check:
 
     def _route(self, program: _Program) -> Callable[..., Sequence[torch.Tensor]]:
         adapter, module, wrt = self._backend.adapter, program.on_backend, list(program.trained)
-        if self._mode == "jit":
+        if self._mode.compiles:
             return adapter.compiled(module)
-        if self._mode == "train":
+        if self._mode.differentiates:
             return lambda *tensors: adapter.vjp(module, tensors, wrt, gradients.cotangent)
         try:
             with torch.no_grad():
@@ -152,7 +150,7 @@ class _Check:
         return Finding(cause, name, Stage().site)
 
     def _compare(self, program: _Program, *runs: list[torch.Tensor]) -> Finding | None:
-        is_train = self._mode == "train"
+        is_train = self._mode.differentiates
         steps = list(program.trained.values()) if is_train else program.makers
         sizes = (float(tensor.nan_to_num(0, 0, 0).norm()) for tensor in runs[0] if is_train)
         floor, slack = _NEGLIGIBLE * max(sizes, default=0), _GRADIENT_SLACK if is_train else 1
@@ -173,7 +171,7 @@ class _Cutter:
     """Builds the program while it replays the graph on the CPU."""
 
     def __init__(
-        self, graph: Graph, plan: Plan, cut: set[int], mode: str, devices: Devices
+        self, graph: Graph, plan: Plan, cut: set[int], mode: Mode, devices: Devices
     ) -> None:
         self._graph, self._plan, self._cut, self._mode = graph, plan, cut, mode
         self._builders = (ProgramBuilder({}), ProgramBuilder(devices))
@@ -190,18 +188,11 @@ class _Cutter:
 
     def build(self) -> _Program:
         graph = self._graph
-        expired = expiring(graph.last_uses())
-        for index, step in enumerate(graph.steps):
-            for slot in step.call.inputs:
-                if slot not in self._values:
-                    self._values[slot] = graph.constants[slot].clone()
-                    self._take(slot, index)
-            for slot in self._plan.resent.get(index, ()):
+        for index, step, constants in graph.walk(self._values):
+            for slot in (*constants, *self._plan.resent.get(index, ())):
                 self._take(slot, index)
             if step.unchecked is None:
                 self._advance(index, step)
-            for slot in expired.get(index, ()):
-                self._values.pop(slot, None)
         stale = self._plan.resent.get(len(graph.steps), ())
         self._expose([slot for slot in graph.results if slot not in stale])
         on_cpu, on_backend = (
@@ -225,7 +216,7 @@ class _Cutter:
                 self._tracked.update(self._graph.inexact.intersection(made))
             return
         if not step.views:
-            self._expose(call.wrt if self._mode == "train" else call.inputs)
+            self._expose(call.wrt if self._mode.differentiates else call.inputs)
         for slot in made:
             if slot in step.writes and index not in self._plan.detoured:
                 # In place, so that the tensor's views see it too.
@@ -240,9 +231,9 @@ class _Cutter:
     def _is_cut(self, index: int, call: Call, log: OpLog) -> bool:
         if index in self._cut or call.autocast or not is_expressible(call):
             return True
-        if self._mode == "train":
+        if self._mode.differentiates:
             return call.grad != "on"
-        return self._mode == "export" and any(d.depends_on_data for d in log.dispatches)
+        return self._mode.exports and any(d.depends_on_data for d in log.dispatches)
 
     def _take(self, slot: int, index: int) -> None:
         position = len(self._inputs)
@@ -258,7 +249,9 @@ class _Cutter:
 
     def _expose(self, slots: Sequence[int]) -> None:
         for slot in slots:
-            if slot not in self._makers or (self._mode == "train" and slot not in self._tracked):
+            if slot not in self._makers or (
+                self._mode.differentiates and slot not in self._tracked
+            ):
                 continue
             nodes = [builder.nodes[slot] for builder in self._builders]
             if lineage(slot, self._parents)[-1] in self._changing:

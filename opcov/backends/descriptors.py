@@ -1,0 +1,72 @@
+"""The table of backends: what opcov knows of each without importing it."""
+
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+DEVICE_PREFIX = "device:"
+ENTRY_POINT_GROUP = "opcov.backends"
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    name: str
+    adapter: str = "opcov.backends.base:Adapter"
+    # The version set that opcov is tested on. No two can share an environment.
+    recipe: str = ""
+    # It links against libpython, which a statically linked interpreter does not load.
+    needs_libpython: bool = False
+    # Its lowerings are Python functions, each of which can be named by `file:line`.
+    is_python: bool = False
+    # The prefix of the counters that stand for its compiled lowerings.
+    counters: str = ""
+    # The file in this package that workaround.py is built on.
+    stand_ins: str = ""
+    # For guides, as Markdown: where decompositions are listed, and how to make a view.
+    decompositions: str = ""
+    view_hint: str = ""
+
+    def is_counter(self, name: str) -> bool:
+        return bool(self.counters) and name.startswith(self.counters)
+
+
+_TABLE = (
+    Descriptor(
+        "torchax",
+        "opcov.backends.torchax:Torchax",
+        "torch==2.9.0 torchvision==0.24.0 torchax==0.0.13 jax==0.10.2 flax==0.12.8",
+        is_python=True,
+        stand_ins="cures.py",
+        decompositions="`DECOMPOSITIONS` in `torchax/decompositions.py`",
+        view_hint="Register the op with `is_jax_function=False, is_view_op=True` and return "
+        "`View(x, NarrowInfo(index), x._env)`, both from `torchax.view`. That covers whatever "
+        "`x[index]` can express; other views need a `ViewInfo` of their own. ",
+    ),
+    Descriptor(
+        "torch_xla2",
+        "opcov.backends.torch_xla2:TorchXla2",
+        "torch==2.5.1 torchvision==0.20.1 torch-xla2==0.0.1.dev202412041639 jax==0.4.35 "
+        "jaxlib==0.4.35 numpy<2.2",
+        is_python=True,
+    ),
+    Descriptor(
+        "torch_xla",
+        "opcov.backends.torch_xla:TorchXla",
+        "torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0 numpy",
+        needs_libpython=True,
+        counters="xla::",
+    ),
+)
+BUILT_IN = {descriptor.name: descriptor for descriptor in _TABLE}
+DEFAULT_BACKEND = _TABLE[0].name
+
+
+def installed() -> dict[str, Descriptor]:
+    """The built-in backends, and those that plug-ins add."""
+    points = (p for p in entry_points(group=ENTRY_POINT_GROUP) if p.name not in BUILT_IN)
+    return BUILT_IN | {point.name: Descriptor(point.name, point.value) for point in points}
+
+
+def describe(label: str) -> Descriptor:
+    """For `NAME` or `NAME@PYTHON`. A device or a plug-in gets the defaults."""
+    name = label.partition("@")[0]
+    return BUILT_IN.get(name) or Descriptor(name)

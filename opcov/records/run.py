@@ -1,0 +1,226 @@
+"""A run, table by table, as run.json holds it. A field with a default is absent from old files."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from opcov.records.backends import BackendInfo
+from opcov.records.guidance import Explanation, Remedy
+from opcov.records.options import Scope
+from opcov.records.traces import Obstacle, Site
+from opcov.records.verdicts import Kind, Outcome, Result
+
+FORMAT = 1
+Status = Literal["ready", "blocked", "incomplete", "untraced"]
+# A backend and a mode.
+View = tuple[str, str]
+
+
+def status_of(is_traced: bool, blockers: Collection[object], unchecked: Collection[str]) -> Status:
+    if not is_traced:
+        return "untraced"
+    return "blocked" if blockers else "incomplete" if unchecked else "ready"
+
+
+@dataclass(frozen=True, kw_only=True)
+class InView:
+    backend: str
+    mode: str
+
+    @property
+    def view(self) -> View:
+        return self.backend, self.mode
+
+
+Row = TypeVar("Row", bound=InView)
+
+
+def by_view(rows: Iterable[Row]) -> dict[View, list[Row]]:
+    groups: dict[View, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row.view, []).append(row)
+    return groups
+
+
+@dataclass(frozen=True)
+class TraceRow:
+    model: str
+    versions: dict[str, str]
+    notes: tuple[str, ...]
+    approximate: bool = False
+    group: str | None = None
+    obstacle: Obstacle | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """One piece of the backend that fails, and how."""
+
+    id: str
+    op: str
+    source: str | None
+    kind: Kind
+    verdict: Outcome
+    detail: str
+    # What to change instead, when no lowering can fix this.
+    advice: str | None
+
+
+@dataclass(frozen=True)
+class Calls:
+    """A model's calls of one function that a blocker stands in the way of."""
+
+    op: str
+    count: int
+    # None at all when only the whole model shows the fault.
+    cases: tuple[str, ...]
+    sites: tuple[Site, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocker(Fault):
+    calls: tuple[Calls, ...]
+
+    @property
+    def cases(self) -> list[str]:
+        return [case for calls in self.calls for case in calls.cases]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRow(InView):
+    model: str
+    status: Status
+    reason: str | None
+    whole_model: Result
+    whole_model_reason: str | None
+    blockers: tuple[Blocker, ...]
+    fallbacks: tuple[Fallback, ...]
+    unchecked: tuple[str, ...]
+    approximate: bool = False
+    reduced: int = 0
+    verdicts: dict[Outcome, int]
+
+    def status_with(self, blockers: Collection[object]) -> Status:
+        """What the status would be, were these the only blockers."""
+        return status_of(self.status != "untraced", blockers, self.unchecked)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranked(Fault, InView):
+    rank: int
+    models_blocked: int
+    models_unblocked: int
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankedFallback(InView):
+    rank: int
+    op: str
+    calls: int
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Probe:
+    case: str
+    probe: str | None
+    call: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latent(Fault, InView):
+    """A fault that only a neighbour of a model's call meets. It blocks no model of the run."""
+
+    models: tuple[str, ...]
+    probes: tuple[Probe, ...]
+
+    @property
+    def cases(self) -> list[str]:
+        return [probe.case for probe in self.probes]
+
+
+@dataclass(frozen=True)
+class Place:
+    op: str
+    source: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseRow(InView):
+    case: str
+    op: str
+    call: str
+    verdict: Outcome
+    detail: str
+    rule: str | None
+    margin: float | None
+    lowerings: tuple[Place, ...]
+    fallbacks: tuple[str, ...]
+    blockers: tuple[str, ...]
+    notes: tuple[str, ...]
+    reduced: str | None = None
+    probe: str | None = None
+    cached: bool = False
+    seconds: float
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explained(Explanation):
+    case: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidanceRow(Remedy):
+    backend: str
+    id: str
+    explanations: tuple[Explained, ...]
+
+
+@dataclass(frozen=True)
+class Counts:
+    total: int
+    run: int
+    cached: int
+
+    @classmethod
+    def of(cls, verdicts: Sequence[CaseRow]) -> "Counts":
+        cached = sum(row.cached for row in verdicts)
+        return cls(len(verdicts), len(verdicts) - cached, cached)
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+    # Those of all the shards, in the order in which they were named.
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    format: int
+    opcov: str
+    modes: tuple[str, ...]
+    backends: tuple[BackendInfo, ...]
+    traces: tuple[TraceRow, ...]
+    models: tuple[ModelRow, ...]
+    cases: Counts
+    verdicts: tuple[CaseRow, ...]
+    guidance: tuple[GuidanceRow, ...]
+    latent: tuple[Latent, ...] = ()
+    options: Scope = field(default_factory=Scope)
+    shard: Shard | None = None
+    weights: dict[str, float]
+    ranking: tuple[Ranked, ...]
+    fallback_ranking: tuple[RankedFallback, ...]
+
+    def backend(self, name: str) -> BackendInfo:
+        return next(info for info in self.backends if info.name == name)

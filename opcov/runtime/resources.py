@@ -1,0 +1,47 @@
+"""How much of the machine a run may use."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from opcov.records.options import TIMEOUT, TRACE_TIMEOUT, require_positive
+
+_BYTES_PER_WORKER = 4 << 30
+
+
+@dataclass(frozen=True)
+class Resources:
+    workers: int | None = None
+    timeout: float = TIMEOUT
+    trace_timeout: float = TRACE_TIMEOUT
+    memory: float | None = None
+    cache: bool = True
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("workers", "timeout", "trace_timeout", "memory"):
+            require_positive(name, getattr(self, name))
+
+    def worker_count(self) -> int:
+        has_affinity = hasattr(os, "sched_getaffinity")
+        cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+        fitting = _total_memory() // _BYTES_PER_WORKER
+        return self.workers or max(1, min(cores, fitting))
+
+    def memory_bytes(self, workers: int) -> int:
+        """The limit for each of so many workers."""
+        if self.memory is not None:
+            return int(self.memory * 2**30)
+        return int(0.8 * _total_memory() / workers)
+
+
+def _total_memory() -> int:
+    """The machine's memory, or a container's share of it."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

@@ -1,0 +1,183 @@
+"""The kinds of target: how each is named, where it is built, and by what. No torch is imported."""
+
+import fnmatch
+import re
+import subprocess
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from opcov.errors import OpcovError, suggestion
+from opcov.formats.files import find_python
+from opcov.formats.tracefile import read_trace
+from opcov.records.options import Sources
+from opcov.records.traces import Trace
+from opcov.tracers.messages import OPINFO_MODULE, Target
+from opcov.tracers.torchbench import suite
+
+STARTER_FOLDER = Path(__file__).parent / "starter"
+Found = Sequence[Target | Trace]
+
+
+class TargetKind:
+    # What stands before the colon in its targets, or the suffix of its files.
+    name: str
+    # Its line in `opcov models`.
+    usage = ""
+    # In the tracing process: from a Job to a Model, and from a Job to its recordings.
+    loader = ""
+    tracer = "opcov.tracers.job:trace_model"
+    # Modules that are slow to import, and that several targets can share.
+    imports: tuple[str, ...] = ()
+    # Whether a refusal to load is the fault of whoever named the target.
+    is_named_by_user = True
+
+    def find(self, text: str, sources: Sources) -> Found:
+        """The models behind `KIND:REST`."""
+        return [Target(text, self.name, text.partition(":")[2])]
+
+    def bundled(self) -> dict[str, Path]:
+        return {}
+
+    def preloads(self, target: Target) -> Iterable[str]:
+        return self.imports
+
+    def interpreter(self, sources: Sources) -> tuple[str, tuple[tuple[str, str], ...]]:
+        """The Python that traces it, and variables to add to the user's own."""
+        return sys.executable, ()
+
+    def finished(self, trace: Trace, target: Target) -> Trace:
+        return trace
+
+
+class Library(TargetKind):
+    loader = "opcov.tracers.loading.libraries:load_library_model"
+
+    def __init__(self, name: str, usage: str, slow_import: str) -> None:
+        self.name, self.usage, self.imports = name, usage, (slow_import,)
+
+
+_LIBRARIES = (
+    Library(
+        "torchvision", "torchvision:NAME|that architecture, with random weights", "torchvision"
+    ),
+    Library("timm", "timm:NAME|the same", "timm"),
+    Library("hf", "hf:ID|a transformers hub ID, folder or type", "transformers.modeling_utils"),
+)
+_SLOW_IMPORTS = tuple(module for library in _LIBRARIES for module in library.imports)
+
+
+class PythonModule(TargetKind):
+    name = "module"
+    usage = "package.module[:function]|the same, imported by name"
+    loader = "opcov.tracers.loading.loaders:load_module"
+
+
+class PythonFile(TargetKind):
+    name = ".py"
+    usage = "file.py[:function]|the function (default build) returns (module, args[, kwargs])"
+    loader = "opcov.tracers.loading.loaders:load_file"
+
+    def preloads(self, target: Target) -> Iterable[str]:
+        path = Path(target.location)
+        source = path.read_text(errors="replace")
+        # A file that sets up its own path or environment may mean another copy of a library.
+        if re.search(r"sys\.path|environ", source):
+            return ()
+        names = re.findall(r"^(?:from|import) (\w+)", source, re.MULTILINE)
+        foreign = {name for name in names if not any(path.parent.glob(f"{name}*"))}
+        return [module for module in _SLOW_IMPORTS if module.partition(".")[0] in foreign]
+
+
+class SavedProgram(TargetKind):
+    name = ".pt2"
+    usage = "model.pt2|a program saved by torch.export.save"
+    loader = "opcov.tracers.loading.loaders:load_program"
+
+
+class InMemory(TargetKind):
+    """A module that was handed to `opcov.check`."""
+
+    name = "in memory"
+    loader = "opcov.tracers.loading.loaders:load_handed"
+
+
+class Starter(TargetKind):
+    name = "starter"
+
+    def find(self, text: str, sources: Sources) -> Found:
+        files = self.bundled()
+        return [read_trace(files[name]) for name in _matching(text, files, "bundled trace")]
+
+    def bundled(self) -> dict[str, Path]:
+        return {f"{self.name}:{path.stem}": path for path in sorted(STARTER_FOLDER.glob("*.json"))}
+
+
+class TorchBench(Starter):
+    name = suite.NAME
+    loader = "opcov.tracers.torchbench.loader:load_torchbench_model"
+    imports = _SLOW_IMPORTS
+    is_named_by_user = False
+
+    def find(self, text: str, sources: Sources) -> Found:
+        if (checkout := suite.find_checkout(sources.torchbench)) is None:
+            return super().find(text, sources)
+        entries = suite.entries(checkout)
+        return [entries[name] for name in _matching(text, entries, f"model in {checkout}")]
+
+    def bundled(self) -> dict[str, Path]:
+        return suite.bundled_files()
+
+    def interpreter(self, sources: Sources) -> tuple[str, tuple[tuple[str, str], ...]]:
+        python = find_python(sources.torchbench_python or sys.executable, "--torchbench-python")
+        return python, (("HF_HUB_OFFLINE", "1"),)
+
+    def finished(self, trace: Trace, target: Target) -> Trace:
+        return suite.with_ledger_entry(trace, target)
+
+
+class OpInfo(TargetKind):
+    name = "opinfo"
+    usage = "opinfo:GLOB|PyTorch's OpInfo samples, each entry as a model"
+    tracer = "opcov.tracers.loading.opinfo:trace_entry"
+    imports = (OPINFO_MODULE,)
+
+    def find(self, text: str, sources: Sources) -> Found:
+        names = _matching(text, self._names, "OpInfo entry")
+        return [Target(name, self.name, name.partition(":")[2]) for name in names]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        command = [sys.executable, "-m", self.tracer.partition(":")[0]]
+        listing = subprocess.run(command, capture_output=True, text=True)
+        if listing.returncode:
+            raise OpcovError(
+                f"PyTorch's OpInfo does not load ({listing.stderr.strip().splitlines()[-1]}). "
+                "Run `pip install expecttest setuptools`."
+            )
+        return [f"{self.name}:{name}" for name in listing.stdout.split()]
+
+
+# Those that are named as `KIND:REST`.
+PREFIXED = {kind.name: kind for kind in (Starter(), TorchBench(), OpInfo(), *_LIBRARIES)}
+KINDS = {k.name: k for k in (PythonFile(), PythonModule(), SavedProgram(), InMemory())} | PREFIXED
+
+
+def bundled_files() -> dict[str, Path]:
+    return {name: path for kind in KINDS.values() for name, path in kind.bundled().items()}
+
+
+def unknown_target(text: str) -> str:
+    _, colon, rest = text.partition(":")
+    spelled = [f"{prefix}:{rest}" for prefix in PREFIXED] if colon else Starter().bundled()
+    return f"Unknown target {text!r}.{suggestion(text, spelled)} See `opcov models` for the forms."
+
+
+def _matching(pattern: str, names: Collection[str], what: str) -> list[str]:
+    found = fnmatch.filter(names, pattern)
+    found = found or [name for name in names if fnmatch.fnmatch(name.lower(), pattern.lower())]
+    if not found:
+        hint = suggestion(pattern, names)
+        raise OpcovError(f"No {what} matches {pattern!r}.{hint} See `opcov models`.")
+    return found
