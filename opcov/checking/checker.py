@@ -209,9 +209,13 @@ class BackendChecker:
                 with_remedies,
             )
 
-    def table(self, ops: Iterable[str]) -> Table:
+    def run(self, batches: Iterable[Sequence[object]], single_use: bool = False) -> Iterator[Done]:
+        """Hand any jobs to the backend's workers."""
         with self._starting():
-            (done,) = self._pool.run([[TableJob(tuple(ops))]])
+            yield from self._pool.run(batches, single_use)
+
+    def table(self, ops: Iterable[str]) -> Table:
+        (done,) = self.run([[TableJob(tuple(ops))]])
         if isinstance(done.result, Lost):
             raise OpcovError(f"{self._spec.label} did not list its ops: {done.result.text}.")
         return done.result

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from opcov.cache.verdicts import Cache
 from opcov.records.cases import Case
-from opcov.records.guidance import Explanation, Remedy
-from opcov.records.jobs import ExplainJob, RemedyJob, ReproJob, Tried
+from opcov.records.guidance import ExplainJob, Explanation, Remedy, RemedyJob, ReproJob, Tried
 from opcov.records.verdicts import Cause, Verdict
 from opcov.runtime.pool import Done, Lost, Workers
 from opcov.runtime.progress import progress

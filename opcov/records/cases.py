@@ -104,6 +104,25 @@ class Case:
         shapes = ", ".join(f"{dtypes.get(t.dtype, t.dtype)}{list(t.shape)}" for t in self.tensors)
         return " > ".join(call.op for call in (*self.views, self.call)) + f"({shapes})"
 
+    @property
+    def arguments(self) -> str:
+        """All that the call is given, with each tensor as its dtype and shape."""
+
+        def text(value: Any) -> str:
+            match value:
+                case {"tensor": int(slot)} if 0 <= slot < len(self.tensors):
+                    return f"{self.tensors[slot].dtype}{list(self.tensors[slot].shape)}"
+                case {"tensor": _}:
+                    return "a view"
+                case {"tuple": list(items)} | list(items):
+                    return f"[{', '.join(map(text, items))}]"
+                case dict():
+                    return "".join(f"{tag}({text(content)})" for tag, content in value.items())
+            return repr(value)
+
+        keywords = (f"{name}={text(value)}" for name, value in self.call.kwargs.items())
+        return f"{', '.join((*map(text, self.call.args), *keywords)):.400}"
+
 
 def _without_defaults(record: Any) -> dict[str, Any]:
     return {

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from opcov.records.cases import Case
+from opcov.records.verdicts import Cause
+
 
 @dataclass(frozen=True)
 class Cure:
@@ -37,3 +40,34 @@ class Explanation:
     test_file: str | None = None
     # Why there is no repro.
     obstacle: str | None = None
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One step of the search for a trigger: whether a variation fails. None if it tells nothing."""
+
+    fails: bool | None
+
+
+@dataclass(frozen=True)
+class ExplainJob:
+    handler = "opcov.worker.explain.search:explain"
+    case: Case
+    cause: Cause
+    # The first steps of the search, from workers that did not live to finish it.
+    known: tuple[Tried, ...] = ()
+    search: bool = True
+
+
+@dataclass(frozen=True)
+class ReproJob:
+    handler = "opcov.worker.explain.search:run_repro"
+    script: str
+    key: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class RemedyJob:
+    handler = "opcov.worker.explain.remedies:find_remedy"
+    cause: Cause
+    cases: tuple[Case, ...]

@@ -1,4 +1,7 @@
-"""What the main process and a backend's workers say to each other. Standard library only."""
+"""What the main process and a backend's workers say to each other. Standard library only.
+
+A job's `handler` names the function that a worker calls with its Backend and the job.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,7 +9,7 @@ from pathlib import Path
 from opcov.records.cases import Case
 from opcov.records.modes import DEFAULT_MODES, MODES, Mode
 from opcov.records.traces import Site
-from opcov.records.verdicts import Cause, Lowering, State, Verdict
+from opcov.records.verdicts import Lowering, State, Verdict
 
 # Elements of a call's inputs and outputs together, above which it runs at a reduced size.
 BUDGET = 1 << 20
@@ -30,6 +33,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class CaseJob:
+    handler = "opcov.worker.judge.verdicts:run_case"
     case: Case
     after_crash: bool = False
     full_size: bool = False
@@ -40,12 +44,13 @@ class CaseJob:
 
 @dataclass(frozen=True)
 class ProbeJob:
+    handler = "opcov.worker.explain.probes:run_probes"
     case: Case
 
 
 @dataclass(frozen=True)
 class SurveyJob:
-    pass
+    handler = "opcov.worker.survey:run_survey"
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Survey:
 class TableJob:
     """Asks how the backend provides these ops and the Core ATen ones."""
 
+    handler = "opcov.worker.table:run_table"
     ops: tuple[str, ...]
 
 
@@ -88,36 +94,9 @@ class Table:
 
 @dataclass(frozen=True)
 class GraphJob:
+    handler = "opcov.worker.replay.check:run_replay"
     path: Path
     # Cases and steps that are known to fail, and so run on the CPU.
     bad_cases: frozenset[str]
     bad_steps: frozenset[int] = frozenset()
     mode: Mode = MODES[DEFAULT_MODES[0]]
-
-
-@dataclass(frozen=True)
-class Tried:
-    """One step of the search for a trigger: whether a variation fails. None if it tells nothing."""
-
-    fails: bool | None
-
-
-@dataclass(frozen=True)
-class ExplainJob:
-    case: Case
-    cause: Cause
-    # The first steps of the search, from workers that did not live to finish it.
-    known: tuple[Tried, ...] = ()
-    search: bool = True
-
-
-@dataclass(frozen=True)
-class ReproJob:
-    script: str
-    key: tuple[str, str]
-
-
-@dataclass(frozen=True)
-class RemedyJob:
-    cause: Cause
-    cases: tuple[Case, ...]

@@ -8,7 +8,7 @@ from opcov.records.backends import BackendInfo
 from opcov.records.guidance import Explanation, Remedy
 from opcov.records.options import Scope
 from opcov.records.traces import Obstacle, Site
-from opcov.records.verdicts import Kind, Outcome, Result
+from opcov.records.verdicts import Basis, Hazard, Kind, Outcome, Result, RouteResult
 
 FORMAT = 1
 Status = Literal["ready", "blocked", "incomplete", "untraced"]
@@ -65,6 +65,11 @@ class Fault:
     # What to change instead, when no lowering can fix this.
     advice: str | None
 
+    @property
+    def severity(self) -> str:
+        """How a user meets it. A wrong value is the worst, since nothing says that it is one."""
+        return {"wrong": "silently wrong", "timeout": "crash"}.get(self.verdict, self.verdict)
+
 
 @dataclass(frozen=True)
 class Calls:
@@ -105,6 +110,21 @@ class ModelRow(InView):
     approximate: bool = False
     reduced: int = 0
     verdicts: dict[Outcome, int]
+    evidence: Basis = "calls"
+    # Distinct calls that the trace does not hold, since others like them stand for them.
+    left_out: int = 0
+    # The main route comes first.
+    live: tuple[RouteResult, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
+
+    @property
+    def grounds(self) -> str:
+        """What the status rests on, in words."""
+        route = f" through {self.live[0].route}" if self.live else ""
+        basis = {"live": f"a live run{route}", "replay": "a replay", "calls": "its calls alone"}
+        counts = {"left out": self.left_out, "run at a reduced size": self.reduced}
+        parts = (f"{n:,} call{'s' * (n > 1)} {what}" for what, n in counts.items() if n)
+        return ", ".join((basis[self.evidence], *parts))
 
     def status_with(self, blockers: Collection[object]) -> Status:
         """What the status would be, were these the only blockers."""
@@ -157,6 +177,7 @@ class CaseRow(InView):
     case: str
     op: str
     call: str
+    arguments: str = ""
     verdict: Outcome
     detail: str
     rule: str | None

@@ -9,8 +9,10 @@ Outcome = Literal[
     "ok", "fallback", "imprecise", "unchecked", "missing", "error", "wrong", "crash", "timeout"
 ]
 FAILURES: tuple[Outcome, ...] = ("missing", "error", "wrong", "crash", "timeout")
+# What a status rests on: the real module, a replay of its calls in order, or each call alone.
+Basis = Literal["live", "replay", "calls"]
 Result = Literal["passed", "failed", "not_run"]
-Kind = Literal["lowering", "override", "aliasing", "placement"]
+Kind = Literal["lowering", "override", "aliasing", "placement", "program"]
 # The id of the one blocker behind every failure that 64-bit types would cure.
 NARROWING = "narrowing"
 
@@ -81,6 +83,26 @@ class Finding:
     cause: Cause
     op: str
     site: Site
+
+
+@dataclass(frozen=True)
+class RouteResult:
+    """How the real module fared by one of the ways in which users reach the backend."""
+
+    route: str
+    result: Result
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """Something that makes a model slow on the backend. It blocks nothing."""
+
+    kind: Literal["recompile", "host_read", "host_compute", "unrolled"]
+    count: int
+    # The user's `file:line`, or the lowering's.
+    site: str
+    advice: str = ""
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,7 @@ def _case_rows(traces: Sequence[Trace], checked: Checked, mode: str) -> Iterator
             case=case.id,
             op=case.call.op,
             call=case.summary,
+            arguments=case.arguments,
             verdict=verdict.outcome,
             detail=verdict.detail,
             rule=verdict.rule,

@@ -34,7 +34,7 @@ class Attempt:
 class Backend:
     """An adapter, with the reporting that lets the main process explain a lost worker."""
 
-    def __init__(self, adapter: Adapter, notify: Callable[[Stage], None] = lambda _: None) -> None:
+    def __init__(self, adapter: Adapter, notify: Callable[[Any], None] = lambda _: None) -> None:
         self.adapter = adapter
         self.notify = notify
         # Where in a whole model the work is.

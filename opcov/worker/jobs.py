@@ -3,11 +3,11 @@
 import contextlib
 import importlib
 import os
+import pkgutil
 import subprocess
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,10 @@ import torch
 import torch._dynamo  # Dispatch modes import it on first use, which each worker would repeat.
 
 from opcov.backends.base import Adapter
-from opcov.calls.graph import Graph
 from opcov.records.backends import BackendInfo, Settings
-from opcov.records.jobs import (
-    CaseJob,
-    ExplainJob,
-    GraphJob,
-    ProbeJob,
-    RemedyJob,
-    ReproJob,
-    SurveyJob,
-    TableJob,
-)
+from opcov.records.guidance import ExplainJob
+from opcov.records.jobs import CaseJob, GraphJob
 from opcov.worker.backend import Backend
-from opcov.worker.explain.probes import neighbours
-from opcov.worker.explain.remedies import find_remedy
-from opcov.worker.explain.search import explain, run_script
-from opcov.worker.judge.verdicts import check_case
-from opcov.worker.replay.check import check_whole_model
-from opcov.worker.survey import survey
-from opcov.worker.table import table
 
 # As the user set them, before a backend adds its own.
 _INHERITED = dict(os.environ)
@@ -44,10 +28,10 @@ class Checker:
     def __init__(self, entry: str, name: str, settings: Settings) -> None:
         for module in settings.imports:
             importlib.import_module(module)
-        module, _, adapter_class = entry.partition(":")
-        self.adapter: Adapter = getattr(importlib.import_module(module), adapter_class)(
-            name, settings
-        )
+        self.adapter: Adapter = pkgutil.resolve_name(entry)(name, settings)
+        # Once here, and not in each worker.
+        for job in (CaseJob, GraphJob, ExplainJob):
+            pkgutil.resolve_name(job.handler)
 
     def start(self) -> BackendInfo:
         # There is a worker for each core, and one thread adds up in the same order everywhere.
@@ -68,30 +52,8 @@ class Checker:
             order_matters=adapter.order_matters,
         )
 
-    def run(self, job: object, notify: Callable[[Any], None]) -> Any:
-        backend = Backend(self.adapter, notify)
-        match job:
-            case CaseJob():
-                self.adapter.take_lookups()
-                verdict = check_case(
-                    backend, job.case, job.after_crash, job.full_size, job.budget, job.before
-                )
-                return replace(verdict, asked=self.adapter.take_lookups())
-            case ProbeJob():
-                return neighbours(job.case)
-            case SurveyJob():
-                return survey(self.adapter, self.adapter.code())
-            case TableJob():
-                return table(self.adapter, job.ops)
-            case GraphJob():
-                return check_whole_model(backend, Graph.load(job.path), job)
-            case ExplainJob():
-                return explain(backend, job, notify)
-            case ReproJob():
-                return run_script(job.script)
-            case RemedyJob():
-                return find_remedy(backend, job, notify)
-        raise TypeError(job)
+    def run(self, job: Any, notify: Callable[[Any], None]) -> Any:
+        return pkgutil.resolve_name(job.handler)(Backend(self.adapter, notify), job)
 
 
 def _compiler_flags() -> dict[str, str]:

@@ -12,7 +12,8 @@ import torch
 import opcov
 from opcov.backends.base import Adapter
 from opcov.backends.fingerprint import digest, digest_files, files_of
-from opcov.records.jobs import Code, Survey
+from opcov.records.jobs import Code, Survey, SurveyJob
+from opcov.worker.backend import Backend
 
 _LIBRARIES = re.compile(r"jax|xla|tpu|torch|numpy|scipy|dtypes|flax|nvidia|triton|opt.einsum", re.I)
 _VARIABLES = re.compile(
@@ -21,7 +22,11 @@ _VARIABLES = re.compile(
 # Names of cache folders, and what torch itself sets for each process.
 _IRRELEVANT = re.compile(r".*(CACHE_DIR|CACHE_PATH|_HOME)")
 # No verdict depends on these parts of opcov. Every other file counts as the judge.
-_DOWNSTREAM = ("cli", "gating", "reports", "results", "tracers")
+_DOWNSTREAM = ("cli", "fixing", "gating", "reports", "results", "tracers")
+
+
+def run_survey(backend: Backend, job: SurveyJob) -> Survey | None:
+    return survey(backend.adapter, backend.adapter.code())
 
 
 def survey(adapter: Adapter, code: Code | None) -> Survey | None:

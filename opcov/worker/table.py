@@ -1,20 +1,20 @@
 """What a backend's table says of each op. That is evidence, never a verdict."""
 
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from opcov.backends.base import Adapter
 from opcov.calls import operations
-from opcov.records.jobs import Table
+from opcov.records.jobs import Table, TableJob
 from opcov.records.names import without_overload
+from opcov.worker.backend import Backend
 
 _BEST_FIRST = ("lowered", "decomposed", "falling back", "absent")
 
 
-def table(adapter: Adapter, ops: Iterable[str]) -> Table:
+def run_table(backend: Backend, job: TableJob) -> Table:
+    adapter = backend.adapter
     core: dict[str, list[Any]] = {}
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = name.partition("::")
@@ -27,7 +27,7 @@ def table(adapter: Adapter, ops: Iterable[str]) -> Table:
         op: max(map(adapter.support, overloads), key=_BEST_FIRST.index)
         for op, overloads in core.items()
     }
-    for op in set(ops).difference(core):
+    for op in set(job.ops).difference(core):
         support[op] = "unknown"
         if op.startswith("torch."):
             continue

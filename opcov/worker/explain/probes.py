@@ -10,6 +10,8 @@ from opcov.calls import operations, recipes
 from opcov.calls.arguments import short_name, tensors_in
 from opcov.calls.execute import run_on_cpu, with_arguments
 from opcov.records.cases import Call, Case
+from opcov.records.jobs import ProbeJob
+from opcov.worker.backend import Backend
 from opcov.worker.explain import source, variations
 from opcov.worker.judge.assess import reference_for
 from opcov.worker.judge.reduction import reduced
@@ -17,6 +19,10 @@ from opcov.worker.trial import Trial
 
 _SMALL = 4096
 _AXES = 4
+
+
+def run_probes(backend: Backend, job: ProbeJob) -> tuple[Case, ...]:
+    return neighbours(job.case)
 
 
 def neighbours(case: Case) -> tuple[Case, ...]:

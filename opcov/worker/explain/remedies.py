@@ -1,7 +1,7 @@
 """Trying stand-ins for a blocker until one makes all of its failing cases pass."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,7 @@ import torch
 from opcov.calls import operations
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.oplog import OpLog
-from opcov.records.guidance import Cure, Remedy
-from opcov.records.jobs import RemedyJob
+from opcov.records.guidance import Cure, Remedy, RemedyJob
 from opcov.records.names import without_overload
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import assess
@@ -23,7 +22,7 @@ from opcov.worker.trial import Trial
 _SCHEMAS = 4
 
 
-def find_remedy(backend: Backend, job: RemedyJob, notify: Callable[[Remedy], None]) -> Remedy:
+def find_remedy(backend: Backend, job: RemedyJob) -> Remedy:
     lowering = job.cause.lowering
     remedy = Remedy()
     with contextlib.suppress(operations.UnknownOperation):
@@ -32,7 +31,7 @@ def find_remedy(backend: Backend, job: RemedyJob, notify: Callable[[Remedy], Non
             packet: Any = operations.resolve(lowering.op)
             schemas = [str(getattr(packet, name)._schema) for name in packet.overloads()]
             remedy = Remedy(tuple(schemas[:_SCHEMAS]), backend.adapter.registration(lowering.op))
-    notify(remedy)
+    backend.notify(remedy)
     if lowering.kind == "aliasing" or lowering == NO_GRAD or job.cause.advice or not job.cases:
         return remedy
     trials = [Trial.of(reduced(case) or case) for case in job.cases]

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import runpy
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +14,7 @@ from opcov.calls import recipes
 from opcov.calls.arguments import Unsupported, short_name
 from opcov.errors import one_line
 from opcov.records.cases import Case
-from opcov.records.guidance import Explanation
-from opcov.records.jobs import ExplainJob, Tried
+from opcov.records.guidance import ExplainJob, Explanation, ReproJob, Tried
 from opcov.worker.backend import Backend
 from opcov.worker.explain import source, variations
 from opcov.worker.explain.scripts import Subject, write_scripts
@@ -35,14 +34,14 @@ _STRUCTURED = 64
 _REPAIRABLE = 10_000
 
 
-def explain(backend: Backend, job: ExplainJob, notify: Callable[[Tried], None]) -> Explanation:
+def explain(backend: Backend, job: ExplainJob) -> Explanation:
     triggers: tuple[str, ...]
     try:
         if job.case.reader is not None:
             triggers = ("A write through one view, then a read through another.",)
             subject = _aliased(job)
         else:
-            triggers, subject = _Search(backend, job, notify).run()
+            triggers, subject = _Search(backend, job).run()
     except Exception as error:
         return Explanation(obstacle=f"it did not fail again ({one_line(error)})")
     try:
@@ -79,10 +78,9 @@ def _failing_trial(backend: Backend, case: Case, is_fatal: bool) -> Trial:
 
 
 class _Search:
-    def __init__(self, backend: Backend, job: ExplainJob, notify: Callable[[Tried], None]) -> None:
+    def __init__(self, backend: Backend, job: ExplainJob) -> None:
         self._backend = backend
         self._job = job
-        self._notify = notify
         self._runs = 0
         self._sources: dict[int, str] = {}
         self._is_fatal = job.cause.verdict in ("crash", "timeout")
@@ -123,7 +121,7 @@ class _Search:
                 fails = False
             elif self._first and found.reference.trial is trial and _alike(found, self._first):
                 fails = True
-        self._notify(Tried(fails))
+        self._backend.notify(Tried(fails))
         return fails
 
     def _has_the_same_cause(self) -> bool:
@@ -253,11 +251,11 @@ def _summary(tensor: torch.Tensor) -> str:
     return f"which run from {float(values.min()):.4g} to {float(values.max()):.4g}"
 
 
-def run_script(script: str) -> int:
+def run_repro(backend: Backend, job: ReproJob) -> int:
     """Run a repro as its own `__main__`, and return the exit status that Python would give."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "repro.py")
-        path.write_text(script, encoding="utf-8")
+        path.write_text(job.script, encoding="utf-8")
         try:
             runpy.run_path(str(path), run_name="__main__")
         except SystemExit as stop:

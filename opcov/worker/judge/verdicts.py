@@ -5,7 +5,7 @@ from dataclasses import replace
 from opcov.calls.arguments import Unsupported
 from opcov.errors import one_line
 from opcov.records.cases import Case
-from opcov.records.jobs import BUDGET
+from opcov.records.jobs import BUDGET, CaseJob
 from opcov.records.verdicts import FAILURES, Cause, State, Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.judge import reduction
@@ -17,6 +17,12 @@ from opcov.worker.trial import Trial
 
 # A failure at a reduced size is confirmed at full size, up to this many elements.
 _CONFIRMED_UP_TO = 1 << 25
+
+
+def run_case(backend: Backend, job: CaseJob) -> Verdict:
+    backend.adapter.take_lookups()
+    verdict = check_case(backend, job.case, job.after_crash, job.full_size, job.budget, job.before)
+    return replace(verdict, asked=backend.adapter.take_lookups())
 
 
 def check_case(

@@ -11,6 +11,10 @@ from opcov.worker.replay.lockstep import LockStep
 from opcov.worker.replay.whole_program import check_as_program
 
 
+def run_replay(backend: Backend, job: GraphJob) -> WholeModel:
+    return check_whole_model(backend, Graph.load(job.path), job)
+
+
 def check_whole_model(backend: Backend, graph: Graph, job: GraphJob) -> WholeModel:
     lock_step = LockStep(backend, graph, job.bad_cases, job.bad_steps)
     findings, interruption = lock_step.findings, None
