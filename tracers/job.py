@@ -20,7 +20,6 @@ from opcov.errors import OpcovError, one_line
 from opcov.records.modes import MODES
 from opcov.records.traces import Recording, Trace
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.tracers.kinds import KINDS
 from opcov.tracers.loading.loaders import Model, handed
 from opcov.tracers.messages import Job, Progress
 from opcov.tracers.recording.recorders import ModelRecorder
@@ -53,17 +52,16 @@ class Tracer:
         random.seed(0)
         np.random.seed(0)
         torch.manual_seed(0)
-        pkgutil.resolve_name(KINDS[job.target.kind].tracer)(job, notify)
+        pkgutil.resolve_name(job.tracer)(job, notify)
 
 
 def trace_model(job: Job, notify: Callable[[Progress], None]) -> None:
-    kind = KINDS[job.target.kind]
     try:
-        model: Model = pkgutil.resolve_name(kind.loader)(job)
+        model: Model = pkgutil.resolve_name(job.loader)(job)
         dtype = None if model.program else job.scope.dtype
         recorder = ModelRecorder(model, dtype)
     except OpcovError as error:
-        notify(Progress(error=str(error), bad_input=kind.is_named_by_user))
+        notify(Progress(error=str(error), bad_input=job.is_named_by_user))
         return
     except (Exception, SystemExit) as error:
         notify(Progress(error=f"the model could not be built: {_explain(error)}"))

@@ -11,9 +11,9 @@ from pathlib import Path
 from opcov.errors import OpcovError, suggestion
 from opcov.formats.files import find_python
 from opcov.formats.tracefile import read_trace
-from opcov.records.options import Sources
+from opcov.records.options import Scope, Sources
 from opcov.records.traces import Trace
-from opcov.tracers.messages import OPINFO_MODULE, Target
+from opcov.tracers.messages import OPINFO_MODULE, Job, Target
 from opcov.tracers.torchbench import suite
 
 STARTER_FOLDER = Path(__file__).parent / "starter"
@@ -36,6 +36,9 @@ class TargetKind:
     def find(self, text: str, sources: Sources) -> Found:
         """The models behind `KIND:REST`."""
         return [Target(text, self.name, text.partition(":")[2])]
+
+    def job(self, target: Target, scope: Scope, scratch: Path) -> Job:
+        return Job(target, scope, scratch, self.loader, self.tracer, self.is_named_by_user)
 
     def bundled(self) -> dict[str, Path]:
         return {}

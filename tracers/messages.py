@@ -1,6 +1,6 @@
 """What the main process and a tracing process say to each other. Standard library only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opcov.records.modes import recordings_for
@@ -19,6 +19,8 @@ class Target:
     kind: str
     location: str = ""
     function: str = "build"
+    # What to say if there turns out to be no such module.
+    if_absent: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Job:
     scope: Scope
     # Where Graphs are stored for the whole-model check.
     scratch: Path
+    # As the target's kind has them. That table needs more than a tracing process may have.
+    loader: str
+    tracer: str
+    is_named_by_user: bool
 
     @property
     def modes(self) -> tuple[str, ...]:

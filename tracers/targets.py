@@ -63,7 +63,11 @@ def _resolve_one(text: str, sources: Sources) -> Sequence[Target | Trace]:
             raise OpcovError(unknown_target(text))
         siblings = [str(other) for other in path.parent.glob("*")]
         raise OpcovError(f"{location} does not exist.{suggestion(str(path), siblings)}")
-    return [Target(location.rpartition(".")[2], PythonModule.name, location, function)]
+    return [
+        Target(
+            location.rpartition(".")[2], PythonModule.name, location, function, unknown_target(text)
+        )
+    ]
 
 
 def _read_folder(folder: Path) -> list[Trace]:

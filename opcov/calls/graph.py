@@ -4,7 +4,7 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,7 @@ class Graph:
             "results": self.results,
         }
         torch.save(
-            {"structure": json.dumps(structure, default=vars), "constants": self.constants}, path
+            {"structure": json.dumps(structure, default=asdict), "constants": self.constants}, path
         )
 
     @classmethod

@@ -66,7 +66,7 @@ def each_traced(
                     server.execute(python, environment, "opcov.tracers.job:Tracer", shared)
                 else:
                     server.fork(make_tracer)
-                jobs = [[Job(target, scope, scratch)] for target in group]
+                jobs = [[KINDS[each.kind].job(each, scope, scratch)] for each in group]
                 try:
                     for done in Pool(server, limits).run(jobs, single_use=True):
                         advance()

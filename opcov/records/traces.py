@@ -6,7 +6,8 @@ from typing import Literal
 from opcov.records.cases import Case
 
 
-@dataclass(frozen=True)
+# With slots, msgspec writes back a default that it filled in while reading.
+@dataclass(frozen=True, slots=True)
 class Site:
     """Where a model makes a call."""
 

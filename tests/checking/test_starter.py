@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from helpers import ROOT, check, opcov
 
+from opcov.records.traces import Site
 from opcov.runtime.environments import resolve_backend
 
 
@@ -63,3 +65,8 @@ def test_every_blocker_has_a_repro(report):
     explanations = [found for row in report[1]["guidance"] for found in row["explanations"]]
     assert len(explanations) >= len(report[1]["ranking"])
     assert [found["obstacle"] for found in explanations if not found["repro"]] == []
+
+
+def test_a_site_has_both_keys_though_a_trace_leaves_out_defaults():
+    read = msgspec.json.decode(b'{"source": "model.py:3"}', type=Site)
+    assert json.loads(msgspec.json.encode(read)) == {"module": "", "source": "model.py:3"}

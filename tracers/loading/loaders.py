@@ -14,7 +14,6 @@ import torch
 
 from opcov.errors import OpcovError, one_line, suggestion
 from opcov.tracers.cases.maker import Detail
-from opcov.tracers.kinds import unknown_target
 from opcov.tracers.messages import Job, Target
 
 
@@ -136,5 +135,4 @@ def _import_module(target: Target) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{target.location}.".startswith(f"{error.name}."):
             raise
-        function = "" if target.function == "build" else f":{target.function}"
-        raise OpcovError(unknown_target(target.location + function)) from None
+        raise OpcovError(target.if_absent) from None
