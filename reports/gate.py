@@ -2,15 +2,16 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
 from opcov.errors import printable, some
-from opcov.gating.changes import Change
+from opcov.gating.changes import REGRESSIONS, Change
 from opcov.gating.result import Result
 from opcov.records.verdicts import State
+from opcov.reports.gate_output import Mark, Output, as_json
 from opcov.reports.guides import block, code
 
 Quote = Callable[[str], str]
@@ -41,6 +42,31 @@ class _Group:
     @property
     def models(self) -> list[str]:
         return list(dict.fromkeys(change.model for change in self.changes))
+
+
+def listed(ops: Sequence[str], quote: Quote, most: int = _CALLS) -> str:
+    ops = list(dict.fromkeys(ops))
+    more = f" and {len(ops) - most} more ops" if len(ops) > most else ""
+    return ", ".join(map(quote, ops[:most])) + more
+
+
+def output_of(result: Result, out: Path) -> Output:
+    rows, marks = [], []
+    for group in _groups(result):
+        source = result.sources.get((group.backend, group.op.partition("(")[0]))
+        if group.kind in REGRESSIONS:
+            after = group.changes[0].after
+            kind = after.outcome if after else group.kind
+            more = {"change": group.kind, "backend": group.backend, "models": group.models}
+            rows.append({"op": group.op, "source": source, "kind": kind, **more})
+            text = "\n".join(_lines(result, group, str))
+            marks.append(Mark(source, f"{group.op} {_TITLES[group.kind]}", text))
+    fixes = [{"op": g.op, "models": g.models} for g in _groups(result) if g.kind == "stale"]
+    summary = _headline(result, str)
+    data = as_json(not result.failed, rows, [], summary=summary, fixes=fixes, notes=result.notices)
+    scripts = {file: found.repro for file, found in result.repros.values() if found.repro}
+    texts = (as_text(result, out), as_markdown(result), data)
+    return Output(*texts, as_junit(result), scripts, tuple(marks))
 
 
 def _ops(change: Change) -> tuple[str, ...]:

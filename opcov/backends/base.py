@@ -17,6 +17,7 @@ from opcov.backends.descriptors import DEVICE_PREFIX
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
 from opcov.calls.operations import resolve
+from opcov.records.aiming import Outline, Program
 from opcov.records.backends import Setting, Settings
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
@@ -89,6 +90,10 @@ class Adapter:
     compiles_closures = False
     # The name of the backend's own way to run an exported program, if it has one.
     export_route: str | None = None
+    # Whether `take_lookups` tells which lowerings a call reached.
+    shows_lookups = False
+    # Slow imports that do not import the backend, and that its builds can therefore share.
+    preloads: tuple[str, ...] = ()
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
@@ -207,6 +212,16 @@ class Adapter:
             if p.suffix in (".py", ".so", ".dylib")
         ]
         return Code(fingerprint.digest(stats), fingerprint.digest(stats))
+
+    def outline(self) -> Outline | None:
+        """What each entry of its table leads to, if its lowerings are Python."""
+        return None
+
+    def program(
+        self, function: Callable[..., Any], tensors: gradients.Tensors, wrt: Sequence[int]
+    ) -> Program | None:
+        """What a function traces to, or its gradient by some positions, if the backend shows it."""
+        return None
 
     def hardware(self) -> str:
         module = getattr(torch, self.device.type, None)

@@ -108,9 +108,15 @@ class SourceTree:
         everything = names.union(*(self._unit(name)[1] for name in self._units))
         if self._is_reflective():
             names.update(self._units)
-        core = [(file, ast.dump(n) if isinstance(n, ast.AST) else n) for file, n in self._core]
+        core = [(file, _dump(node)) for file, node in self._core]
         variables = {name: os.environ[name] for name in sorted(everything & os.environ.keys())}
         return digest(core, self._reach(names), variables)
+
+    def core_by_file(self) -> dict[str, str]:
+        shares = defaultdict(list)
+        for file, node in self._core:
+            shares[file].append(_dump(node))
+        return {file: digest(share) for file, share in shares.items()}
 
     def whole_digest(self) -> str:
         return digest([hashlib.sha256(content).digest() for content in self._contents.values()])
@@ -148,6 +154,11 @@ class SourceTree:
                 found[name], named = self._unit(name)
                 pending += named
         return sorted(found.items())
+
+
+@functools.cache
+def _dump(node: ast.AST | str) -> str:
+    return ast.dump(node) if isinstance(node, ast.AST) else node
 
 
 def _stands_alone(node: ast.stmt) -> bool:

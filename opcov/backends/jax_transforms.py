@@ -69,3 +69,35 @@ def vjp(
     # For complex numbers, JAX's cotangents and gradients are the conjugates of PyTorch's.
     seeds = {at: cotangent(at, output).conj() for at, output in outputs.items()}
     return [env.j2t_iso(gradient.conj()) for gradient in pull_back(seeds)]
+
+
+def trace(
+    env: Any,
+    owns: Owns,
+    function: Callable[..., Any],
+    tensors: Sequence[torch.Tensor],
+    wrt: Sequence[int],
+) -> tuple[Any, object]:
+    """The jaxpr of a function, with its gradients if any, and all else that it returns."""
+    form: list[object] = []
+    takes_key = hasattr(env, "override_property")
+
+    def traced(key: Any, arrays: dict[int, Any]) -> Any:
+        def forward(*primals: Any) -> dict[int, Any]:
+            given = arrays | dict(zip(wrt, primals, strict=True))
+            with env, env.override_property(prng=key) if takes_key else contextlib.nullcontext():
+                arguments = _merged(env, tensors, given)
+                values, tree = tree_flatten(function(*arguments))
+                found = _arrays(values, owns)
+            # Which results are views, or are one of the arguments, decides what a write reaches.
+            places = {id(tensor): at for at, tensor in enumerate(arguments)}
+            kinds = [(type(values[at]).__name__, places.get(id(values[at]))) for at in found]
+            form.extend((str(tree), kinds, [v for at, v in enumerate(values) if at not in found]))
+            return found
+
+        if not wrt:
+            return forward()
+        outputs, pull_back = jax.vjp(forward, *(arrays[at] for at in wrt))
+        return outputs, pull_back(outputs)
+
+    return jax.make_jaxpr(traced)(env.prng_key if takes_key else None, _arrays(tensors, owns)), form

@@ -16,9 +16,12 @@ from torch.utils._pytree import tree_map
 
 from opcov.backends import cures, fingerprint, jax_speed, jax_transforms
 from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
+from opcov.backends.jax_programs import program_of
+from opcov.backends.reach import Reach
 from opcov.calls import gradients, operations
 from opcov.calls.arguments import constant
 from opcov.calls.labels import label
+from opcov.records.aiming import Entry, Outline, Program
 from opcov.records.backends import Settings
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
@@ -37,6 +40,8 @@ class Torchax(Adapter):
     cure_kinds: tuple[str, ...] = ("twin", "decomposition", "detour")
     compiles_closures = True
     export_route: str | None = "exported_program_to_jax"
+    shows_lookups = True
+    preloads = ("torchvision",)
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -93,13 +98,37 @@ class Torchax(Adapter):
         found: dict[str, list[Any]] = {}
         for name in _TABLES:
             for key, operator in getattr(self.env, name, {}).items():
-                flags = {k: v for k, v in vars(operator).items() if isinstance(v, bool)}
                 behind = self._source.digest_of(operator.func.__wrapped__)
-                found.setdefault(_key_name(key), []).append((name, flags, behind))
+                found.setdefault(_key_name(key), []).append((name, _flags(operator), behind))
         entries = {key: fingerprint.digest(parts) for key, parts in found.items()}
         core = fingerprint.digest(self._source.core_digest(), self.env.config)
         whole = fingerprint.digest(self._source.whole_digest(), sorted(entries.items()))
-        return Code(core, whole, entries, self._source.anchors)
+        return Code(core, whole, entries, self._source.anchors, self._source.core_by_file())
+
+    def outline(self) -> Outline:
+        methods = {
+            key: method
+            for name, method in vars(self._tensor_class).items()
+            if inspect.isfunction(method) and _is_operation(key := f"torch.Tensor.{name}")
+        }
+        reach = Reach(self.package, (self.env, type(self.env).load_ops), methods.values())
+        found: dict[str, tuple[Any, dict[str, bool]]] = {k: (m, {}) for k, m in methods.items()}
+        for name in _TABLES:
+            for key, operator in getattr(self.env, name, {}).items():
+                found[_key_name(key)] = (operator.func.__wrapped__, _flags(operator))
+        entries = {}
+        for key, (function, flags) in found.items():
+            own = self._describe(key, function)
+            digest, lines, names = reach.of((function, flags))
+            in_torch = not flags.get("is_jax_function", True)
+            entries[key] = Entry(own.op, own.source, digest, lines, names if in_torch else ())
+        digest, lines, _ = reach.of((type(self.env), self._tensor_class, self.env.config))
+        return Outline(entries, Entry("", None, digest, lines), reach.files())
+
+    def program(
+        self, function: Callable[..., Any], tensors: gradients.Tensors, wrt: Sequence[int]
+    ) -> Program:
+        return program_of(*jax_transforms.trace(self.env, self.owns, function, tensors, wrt))
 
     def hardware(self) -> str:
         return jax.devices()[0].device_kind
@@ -381,6 +410,16 @@ class _Watched(dict[Any, Any]):
 
 
 _key_name = functools.cache(operations.name_of)
+
+
+def _flags(operator: Any) -> dict[str, bool]:
+    return {name: value for name, value in vars(operator).items() if isinstance(value, bool)}
+
+
+def _is_operation(name: str) -> bool:
+    with contextlib.suppress(operations.UnknownOperation):
+        return bool(operations.resolve(name))
+    return False
 
 
 def _to_torch(array: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from opcov.cache.store import Store, digest
-from opcov.records.jobs import Survey
+from opcov.records.jobs import SHARED_CODE, Survey
 from opcov.records.verdicts import Lowering, Verdict
 
 T = TypeVar("T")
@@ -37,6 +37,22 @@ class Cache:
         if self._survey and verdict.repeatable:
             value = msgspec.msgpack.encode(_with_sources(verdict, self._anchors))
             self._store.put(self._key(name), self._depends(verdict.asked), value)
+
+    def why_empty(self, series: str) -> str | None:
+        """Note this run as the latest of a series. If it shares nothing with any, say why."""
+        if self._survey is None:
+            return None
+        key, parts = digest(f"latest {series}"), self._survey.parts
+        rows = list(self._store.get([key, self._key("seen")]))
+        self._store.put(key, "", msgspec.msgpack.encode(parts))
+        self._store.put(self._key("seen"), "", b"")
+        if not rows or any(row[0] != key for row in rows):
+            return None
+        last = msgspec.msgpack.decode(rows[0][2], type=dict[str, str])
+        changed = [name for name in last | parts if last.get(name) != parts.get(name)]
+        if any(name.startswith("shared code") for name in changed):
+            changed.remove(SHARED_CODE)
+        return f"No cached verdict applies, since the last run differed in {', '.join(changed)}."
 
     def forget(self, name: str) -> None:
         if self._survey:

@@ -11,16 +11,16 @@ from opcov.checking.bench import Bench, bench
 from opcov.checking.tracing import refuse_bad_input
 from opcov.errors import OpcovError, printable
 from opcov.formats.baseline import Baseline, read_baseline
-from opcov.formats.files import prepare_folder, write_atomically
+from opcov.formats.files import prepare_folder
 from opcov.gating import pins, remembered
 from opcov.gating.gate import Models, Side
 from opcov.gating.judging import compare_all, explain
 from opcov.gating.recording import record
-from opcov.gating.result import Result
 from opcov.records.modes import MODES
 from opcov.records.options import Scope, Sources
 from opcov.records.traces import Trace
 from opcov.reports import gate as reports
+from opcov.reports.gate_output import Places, as_json, deliver, say
 from opcov.runtime.environments import BackendSpec, resolve_backend
 from opcov.runtime.resources import Resources
 from opcov.tracers import targets
@@ -37,13 +37,11 @@ class Request:
     sources: Sources
     shard: tuple[int, int] | None
     guides: bool
-    out: Path
+    places: Places
     baseline: Path | None = None
     update: bool = False
     against: str | None = None
     allow_stale: bool = False
-    markdown: Path | None = None
-    junit: Path | None = None
 
 
 def run_gate(request: Request) -> bool:
@@ -55,8 +53,10 @@ def run_gate(request: Request) -> bool:
     may_differ = is_new or bool(request.against) or (request.update and not request.scope.ops)
     scope = remembered.completed(request.scope, request.modes, baseline.scope, may_differ)
     specs = _backends(request, baseline, may_differ)
-    for file in filter(None, (request.markdown, request.junit, path if request.update else None)):
-        prepare_folder(file.parent, "Choose another file.")
+    if path and request.update:
+        prepare_folder(path.parent, "Choose another file.")
+    else:
+        request.places.prepare()
 
     with bench(specs, scope, request.resources) as started:
         traces, models, kept = _models(started, request, baseline, is_new)
@@ -73,10 +73,11 @@ def run_gate(request: Request) -> bool:
         assert path is not None
         is_limited = bool(request.scope.ops) and not is_new
         record(path, baseline, sides, models, traces, scope, is_limited)
-        print(reports.update_text(result, path))
+        text = reports.update_text(result, path)
+        say(as_json(True, [], [], summary=text) if request.places.prints_json else text)
         return True
     result.refresh = None if request.against else _refresh_command(request)
-    _report(result, request)
+    deliver(reports.output_of(result, request.places.out), request.places)
     return not result.failed
 
 
@@ -113,7 +114,10 @@ def _models(
 
 def _refuse_contradictions(request: Request) -> None:
     if request.baseline is None and (request.update or not request.against):
-        raise OpcovError("Give --baseline FILE, or --against BACKEND@PYTHON to compare two builds.")
+        raise OpcovError(
+            "Give --base REF to test a change, --baseline FILE, or --against BACKEND@PYTHON to "
+            "compare two builds."
+        )
     if request.update and (request.against or request.shard):
         raise OpcovError("--update records one whole build. Leave out --against and --shard.")
     if request.against and len(request.backends) > 1:
@@ -149,15 +153,3 @@ def _refresh_command(request: Request) -> str:
     words += [word for text in request.backends for word in ("--backend", text)]
     words += [word for glob in request.scope.ops for word in ("--op", glob)]
     return printable(shlex.join([*words, "--update"]))
-
-
-def _report(result: Result, request: Request) -> None:
-    print(reports.as_text(result, request.out))
-    for file, found in result.repros.values():
-        if found.repro:
-            prepare_folder((request.out / file).parent)
-            write_atomically(request.out / file, found.repro.encode())
-    if request.markdown:
-        write_atomically(request.markdown, reports.as_markdown(result).encode())
-    if request.junit:
-        write_atomically(request.junit, reports.as_junit(result))

@@ -6,8 +6,15 @@ from typing import Annotated
 import typer
 
 from opcov.cli import flags
-from opcov.records.options import TIMEOUT, TRACE_TIMEOUT, parse_shard
+from opcov.errors import OpcovError
+from opcov.records.options import GATE_BUDGET, TIMEOUT, TRACE_TIMEOUT, parse_shard, require_positive
 from opcov.runtime.resources import Resources
+
+_FOR_CHANGES = ("budget", "fail_untested")
+_FOR_MODELS = (
+    *("targets", "baseline", "update", "allow_stale", "mode", "dtype", "samples", "full_size"),
+    *("torchbench", "torchbench_python", "shard", "scheduler"),
+)
 
 
 def gate(
@@ -16,6 +23,17 @@ def gate(
         list[str] | None,
         typer.Argument(metavar="[TARGET]...", help="As for check. Default: the baseline's."),
     ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="REF", help="Test what the work tree changes against this git ref."),
+    ] = None,
+    budget: Annotated[
+        float, typer.Option(metavar="SECONDS", help="With --base, when to stop taking up cases.")
+    ] = GATE_BUDGET,
+    fail_untested: Annotated[
+        bool, typer.Option("--fail-untested", help="With --base, fail on lines that never ran.")
+    ] = False,
+    as_json: flags.Json = False,
     baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="What to expect.")] = None,
     update: Annotated[bool, typer.Option("--update", help="Record the baseline.")] = False,
     against: Annotated[
@@ -30,7 +48,10 @@ def gate(
     backend: flags.Backends = None,
     mode: flags.Modes = None,
     dtype: flags.Dtype = None,
-    out: flags.Out = flags.OUT,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help=f"Default: {flags.OUT}, or with --base the cache folder."),
+    ] = None,
     op: flags.Ops = None,
     probe: flags.Probe = False,
     x64: flags.X64 = False,
@@ -49,12 +70,36 @@ def gate(
     trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
     memory: flags.Memory = None,
 ) -> None:
-    """Exit 1 if a backend is worse than its baseline, or the baseline is stale."""
-    from opcov.cli.gate import Request, run_gate
+    """Exit 1 if a change makes a backend worse than a git ref, another build or its baseline."""
+    from opcov.reports.gate_output import Places
 
     scope, resources = flags.scope_of(context), flags.record_of(Resources, context)
-    given = (targets or [], backend or [], scope.modes if mode else (), scope, resources)
-    files = (out, baseline, update, against, allow_stale, markdown, junit)
-    more = (flags.sources_of(context), parse_shard(shard), guides)
-    if not run_gate(Request(*(*given, *more, *files))):
+    if base is None:
+        from opcov.cli.gate import Request, run_gate
+
+        _refuse(context, _FOR_CHANGES, "goes with --base REF. Add that, or leave it out.")
+        given = (targets or [], backend or [], scope.modes if mode else (), scope, resources)
+        more = (flags.sources_of(context), parse_shard(shard), guides)
+        places = Places(out or flags.OUT, markdown, junit, as_json)
+        passed = run_gate(Request(*(*given, *more, places, baseline, update, against, allow_stale)))
+    else:
+        from opcov.cli.gate_base import default_out, run_gate_on_change
+        from opcov.gating.aimed import Terms
+
+        _refuse(context, _FOR_MODELS, "does not go with --base, which picks its own cases.")
+        require_positive("budget", budget)
+        terms = Terms(budget, guides, fail_untested, scope.ops)
+        places = Places(out or default_out(), markdown, junit, as_json)
+        passed = run_gate_on_change(
+            base, backend or [], against, scope.settings, resources, terms, places
+        )
+    if not passed:
         raise typer.Exit(1)
+
+
+def _refuse(context: typer.Context, names: tuple[str, ...], why: str) -> None:
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        if name in names and (context.params[name] or None) != (parameter.default or None):
+            flag = parameter.opts[0]
+            raise OpcovError(f"{flag if flag.startswith('-') else 'A target'} {why}")

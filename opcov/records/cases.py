@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+# Values that models do meet, NaN and infinities, and those at the edge of a dtype's range.
+Hostility = Literal["mild", "special", "extreme"]
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -91,6 +94,8 @@ class Case:
     cast: str | None = None
     # For a neighbour of a call that a model makes, what was changed.
     probe: str | None = None
+    # Set when that was its values. Each element of the result is then judged by its own size.
+    hostile: Hostility | None = None
 
     @cached_property
     def id(self) -> str:

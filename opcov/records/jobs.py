@@ -15,6 +15,8 @@ from opcov.records.verdicts import Lowering, State, Verdict
 BUDGET = 1 << 20
 # The same before a whole-model check, which would compile the call at its own size anyway.
 WHOLE_MODEL_BUDGET = 1 << 23
+# The part of a survey that covers the backend's core.
+SHARED_CODE = "code that every op may depend on"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Code:
     entries: dict[str, str] = field(default_factory=dict)
     # For the `file:line` of each function, a name that edits elsewhere leave alone.
     anchors: dict[str, str] = field(default_factory=dict)
+    # By file, its share of the core.
+    files: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class Survey:
     code: Code
     # The files and folders that all of this was read from.
     paths: tuple[bytes, ...] = field(default=(), compare=False)
+    # What the key is made of, by the words that say so to a user.
+    parts: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

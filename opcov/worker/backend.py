@@ -14,6 +14,8 @@ from opcov.calls.execute import as_function, invoke, run_on_cpu, store
 from opcov.calls.graph import Graph
 from opcov.calls.operations import resolve
 from opcov.calls.program import ProgramBuilder, is_expressible
+from opcov.errors import one_line
+from opcov.records.aiming import Program
 from opcov.records.cases import Call
 from opcov.records.jobs import Stage
 from opcov.records.verdicts import Lowering
@@ -29,6 +31,7 @@ class Attempt:
     evidence: Evidence = field(default_factory=Evidence)
     # The error came before the call, from moving its inputs or from taking their views.
     in_setup: bool = False
+    notes: list[str] = field(default_factory=list)
 
 
 class Backend:
@@ -39,6 +42,8 @@ class Backend:
         self.notify = notify
         # Where in a whole model the work is.
         self.position = Stage()
+        # What the latest attempt has to add to its verdict.
+        self._notes: list[str] = []
         self._program: tuple[Trial, Callable[..., Any]] | None = None
 
     @contextlib.contextmanager
@@ -85,14 +90,29 @@ class Backend:
             try:
                 return invoke(call, slots, devices, seed)
             except Exception as error:
-                return _call_as_exported(call, slots, devices, seed, error)
+                returned = _call_as_exported(call, slots, devices, seed, error)
+                note = f"{call.op} was called without its trailing defaults, with which it raises"
+                self._notes.append(f"{note} {one_line(error, 120)}")
+                return returned
 
     def _autocasting(self, call: Call) -> contextlib.AbstractContextManager[Any]:
         if call.autocast is None:
             return contextlib.nullcontext()
         return self.adapter.autocasting(constant("dtype", call.autocast))
 
-    def _compiled(self, trial: Trial) -> Callable[..., Any]:
+    def program(self, trial: Trial) -> Program | None:
+        """What the trial traces to, on a backend that shows this."""
+        call, function, wrt = trial.call, self._closure(trial), list[int]()
+        slots = self.prepare(replace(trial, views=(), requires_grad=frozenset()))
+        tensors = list(slots.values())
+        if call.vjp:
+            devices = self._devices(call)
+            function = as_function(call, lambda given: self._invoke(call, given, devices, 0))
+            tensors, wrt = [slots[s] for s in call.inputs], list(map(call.inputs.index, call.wrt))
+        with torch.no_grad():
+            return self.adapter.program(function, tensors, wrt)
+
+    def _closure(self, trial: Trial) -> Callable[..., Any]:
         """From the trial's tensors to the call's result and its arguments afterwards."""
         calls, devices = (*trial.views, trial.call), self._devices(trial.call)
 
@@ -103,8 +123,12 @@ class Backend:
                 store(call, tensors_in(returned), slots)
             return [returned, *(slots[slot] for slot in trial.call.inputs)]
 
+        return closure
+
+    def _compiled(self, trial: Trial) -> Callable[..., Any]:
         if self.adapter.compiles_closures:
-            return self.adapter.compiled(closure)
+            return self.adapter.compiled(self._closure(trial))
+        calls, devices = (*trial.views, trial.call), self._devices(trial.call)
         if not all(map(is_expressible, calls)):
             raise Unsupported(
                 "opcov cannot hand torch.compile a call under vmap or on NumPy values"
@@ -128,6 +152,7 @@ class Backend:
         if not (is_repeat and self._program and self._program[0] is trial):
             self._program = (trial, self._compiled(trial))
         program, attempt = self._program[1], Attempt()
+        self._notes = attempt.notes
         try:
             slots = self.prepare(replace(trial, views=(), requires_grad=frozenset()))
             with self.adapter.observing() as attempt.evidence, torch.no_grad():
@@ -160,6 +185,7 @@ class Backend:
     def attempt_in(self, call: Call, slots: Slots, seed: int = 0) -> Attempt:
         """Run a call on tensors that are already on the backend."""
         attempt = Attempt()
+        self._notes = attempt.notes
         try:
             with self.adapter.observing() as attempt.evidence:
                 returned = self.call(call, slots, seed)

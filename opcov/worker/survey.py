@@ -12,7 +12,7 @@ import torch
 import opcov
 from opcov.backends.base import Adapter
 from opcov.backends.fingerprint import digest, digest_files, files_of
-from opcov.records.jobs import Code, Survey, SurveyJob
+from opcov.records.jobs import SHARED_CODE, Code, Survey, SurveyJob
 from opcov.worker.backend import Backend
 
 _LIBRARIES = re.compile(r"jax|xla|tpu|torch|numpy|scipy|dtypes|flax|nvidia|triton|opt.einsum", re.I)
@@ -51,10 +51,20 @@ def survey(adapter: Adapter, code: Code | None) -> Survey | None:
     machine = (platform.machine(), torch.backends.cpu.get_cpu_capability(), adapter.hardware())
     settings = (adapter.name, adapter.settings, adapter.effective_settings())
     build = (sys.version_info[:2], torch.version.git_version, libraries)
-    shared = digest(digest_files(judge), imported, build, settings)
+    own_code = digest_files(judge)
+    shared = digest(own_code, imported, build, settings)
     key = digest(shared, code.core, installed, variables, machine)
     unimported = [file for package in (adapter.package, *packages) for file in files_of(package)]
-    return Survey(key, digest(shared, code.whole), code, _paths([*judge, *unimported]))
+    parts = {
+        "opcov": digest(own_code, imported),
+        "the installed libraries": digest(build, installed),
+        "the settings": digest(settings),
+        "the environment's variables": digest(variables),
+        "the machine": digest(machine),
+        **{f"shared code in {file}": share for file, share in code.files.items()},
+        SHARED_CODE: code.core,
+    }
+    return Survey(key, digest(shared, code.whole), code, _paths([*judge, *unimported]), parts)
 
 
 def _paths(files: list[Path]) -> tuple[bytes, ...]:

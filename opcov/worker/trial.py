@@ -25,6 +25,8 @@ class Trial:
     views: tuple[Call, ...] = ()
     host: frozenset[int] = frozenset()
     requires_grad: frozenset[int] = frozenset()
+    # Whether each element of the result is judged by its own size as well.
+    own_scale: bool = False
 
     @classmethod
     def of(cls, case: Case) -> "Trial":
@@ -35,16 +37,14 @@ class Trial:
             case.views,
             frozenset(slot for slot, spec in specs.items() if spec.host),
             frozenset(slot for slot, spec in specs.items() if spec.requires_grad),
+            case.hostile is not None,
         )
-        return trial._lowered(constant("dtype", case.cast)) if case.cast else trial
-
-    def _lowered(self, dtype: torch.dtype) -> "Trial":
-        def lowered(tensor: torch.Tensor) -> torch.Tensor:
-            # A model in that dtype would use its lowest value for masks.
-            limits = torch.finfo(dtype)
-            return tensor.where(tensor.isinf(), tensor.clamp(limits.min, limits.max)).to(dtype)
-
-        return self.with_floats(lambda _, t: lowered(t) if t.dtype == torch.float32 else t)
+        if case.cast is None:
+            return trial
+        dtype = constant("dtype", case.cast)
+        return trial.with_floats(
+            lambda _, t: converted(t, dtype) if t.dtype == torch.float32 else t
+        )
 
     def on_cpu(self) -> dict[int, torch.Tensor]:
         """Slots that the call may write to: copies of the tensors, and the views of those."""
@@ -52,6 +52,10 @@ class Trial:
         for view in self.views:
             run_on_cpu(view, slots)
         return slots
+
+    def run(self) -> Any:
+        """What the call returns on the CPU."""
+        return run_on_cpu(self.call, self.on_cpu())
 
     def without_views(self) -> "Trial":
         slots = self.on_cpu()
@@ -75,6 +79,18 @@ class Trial:
             for slot, tensor in self.tensors.items()
         }
         return replace(self, tensors=tensors)
+
+
+def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Values in another dtype that are as telling as the floats were."""
+    if dtype == torch.bool:
+        return tensor > 0
+    if not dtype.is_floating_point:
+        # Most values lie near 1, and would all be cut to 0.
+        return (3 * tensor).nan_to_num(0).clamp(-1000, 1000).round().to(dtype)
+    # A model in that dtype would use its lowest value for masks.
+    limits = torch.finfo(dtype)
+    return tensor.where(tensor.isinf(), tensor.clamp(limits.min, limits.max)).to(dtype)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,14 @@
 """PyTorch's OpInfo samples as cases, each entry standing as a model. Run it to list the entries."""
 
+import contextlib
 import functools
-import importlib
+import importlib.util
 import sys
+import unittest
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,8 +16,10 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opcov.calls.arguments import BACKEND, constant, leaves, short_name, tensors_in
+from opcov.calls.oplog import OpLog
 from opcov.errors import one_line
-from opcov.records.modes import MODES
+from opcov.records.modes import DEFAULT_MODES, MODES
+from opcov.records.names import without_overload
 from opcov.records.traces import Recording, Trace, Use
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.cases.maker import Detail
@@ -26,18 +31,54 @@ from opcov.tracers.recording.export import export, record_export
 _DETAIL = Detail(exact_up_to=1 << 16)
 # An entry that has no float32 form is sampled in the first of the others that it has.
 _DEFAULT_DTYPES = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.bool)
+_SUMMARISED = 24
 
 
 @functools.cache
-def _entries() -> dict[str, Any]:
+def entries() -> dict[str, Any]:
+    # The module imports these for tests that opcov never runs, so a backend need not have them.
+    if importlib.util.find_spec("expecttest") is None:
+        sys.modules["expecttest"] = mock.Mock(TestCase=unittest.TestCase)
+    if importlib.util.find_spec("setuptools") is None:
+        sys.modules["torch.utils.cpp_extension"] = mock.Mock(CUDA_HOME=None, ROCM_HOME=None)
     op_db = importlib.import_module(OPINFO_MODULE).op_db
     return {".".join(filter(None, (e.name, e.variant_test_name))): e for e in op_db}
 
 
+def summary(name: str) -> tuple[int, tuple[str, ...]]:
+    """How many samples an entry has, and the ops that some of them come to on the CPU."""
+    entry, samples, log = entries()[name], [], OpLog()
+    with contextlib.suppress(Exception):
+        samples = list(entry.sample_inputs("cpu", _dtype(entry, None)))
+    for sample in samples[:: len(samples) // _SUMMARISED + 1]:
+        with contextlib.suppress(Exception), log:
+            entry.op(sample.input, *sample.args, **sample.kwargs)
+    return len(samples), tuple(sorted({without_overload(str(d.op)) for d in log.dispatches}))
+
+
+def uses(name: str, dtype: str, part: slice) -> tuple[Use, ...]:
+    """The calls of some of an entry's samples. For float32, it may take another dtype."""
+    entry = entries()[name]
+    with contextlib.suppress(Exception):
+        if own := _dtype(entry, None if dtype == "float32" else dtype):
+            return _record_all(_samples(entry, own)[part], DEFAULT_MODES[0]).uses
+    return ()
+
+
+def _dtype(entry: Any, name: str | None) -> torch.dtype | None:
+    wanted = [constant("dtype", name)] if name else _DEFAULT_DTYPES
+    return next((each for each in wanted if each in entry.supported_dtypes("cpu")), None)
+
+
+def _samples(entry: Any, dtype: torch.dtype) -> list["_Sample"]:
+    with _Placement() as placement:
+        samples = list(entry.sample_inputs(str(BACKEND), dtype))
+    return [_Sample(entry, sample, placement) for sample in samples]
+
+
 def trace_entry(job: Job, notify: Callable[[Progress], None]) -> None:
-    entry = _entries()[job.target.location]
-    wanted = [constant("dtype", job.scope.dtype)] if job.scope.dtype else _DEFAULT_DTYPES
-    dtype = next((each for each in wanted if each in entry.supported_dtypes("cpu")), None)
+    entry = entries()[job.target.location]
+    dtype = _dtype(entry, job.scope.dtype)
     if dtype is None:
         notify(
             Progress(
@@ -46,8 +87,7 @@ def trace_entry(job: Job, notify: Callable[[Progress], None]) -> None:
         )
         return
     try:
-        with _Placement() as placement:
-            samples = list(entry.sample_inputs(str(BACKEND), dtype))
+        samples = _samples(entry, dtype)
     except Exception as error:
         notify(Progress(error=f"its samples could not be made: {one_line(error)}"))
         return
@@ -63,12 +103,11 @@ def trace_entry(job: Job, notify: Callable[[Progress], None]) -> None:
             )
         )
     )
-    calls = [_Sample(entry, sample, placement) for sample in samples]
     for mode in job.modes:
         if MODES[mode].differentiates and not (entry.supports_autograd and dtype.is_floating_point):
             recording = Recording(error="PyTorch does not differentiate it")
         else:
-            recording = _record_all(calls, mode)
+            recording = _record_all(samples, mode)
         notify(Progress(mode, recording, error="an OpInfo entry is no whole model"))
 
 
@@ -159,4 +198,4 @@ class _Sample(torch.nn.Module):
 
 
 if __name__ == "__main__":
-    sys.stdout.write("\n".join(_entries()))
+    sys.stdout.write("\n".join(entries()))

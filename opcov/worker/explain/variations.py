@@ -52,8 +52,8 @@ def with_argument(call: Call, key: int | str, value: Any) -> Call:
 def other_arguments(trial: Trial, label: str) -> Iterator[tuple[str, Any, list[tuple[Any, Call]]]]:
     """For each plain argument: its name, its value, and calls with other values in its place."""
     call = trial.call
-    parameters = _parameters(call, label)
-    names = list(parameters)
+    defaults = parameters(call, label)
+    names = list(defaults)
     rank = next((tensor.dim() for tensor in trial.tensors.values()), 1)
     given: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
     for key, value in given:
@@ -63,7 +63,7 @@ def other_arguments(trial: Trial, label: str) -> Iterator[tuple[str, Any, list[t
             key if isinstance(key, str) else names[key] if key < len(names) else f"argument {key}"
         )
         others = _other_values(value, rank if "dim" in name else 0)
-        default = parameters.get(name, ABSENT)
+        default = defaults.get(name, ABSENT)
         if default is not ABSENT:
             with contextlib.suppress(Unsupported):
                 others.insert(0, encode(default, id))
@@ -77,7 +77,7 @@ def other_arguments(trial: Trial, label: str) -> Iterator[tuple[str, Any, list[t
 
 def unused_flags(call: Call, label: str) -> dict[str, bool]:
     """The boolean parameters that the call leaves at their defaults."""
-    rest = list(_parameters(call, label).items())[len(call.args) :]
+    rest = list(parameters(call, label).items())[len(call.args) :]
     wanted = {name: default for name, default in rest if isinstance(default, bool)}
     return {name: wanted[name] for name in wanted if name not in (*call.kwargs, "requires_grad")}
 
@@ -99,7 +99,7 @@ def _other_values(value: Any, rank: int) -> list[Any]:
     return []
 
 
-def _parameters(call: Call, label: str) -> dict[str, Any]:
+def parameters(call: Call, label: str) -> dict[str, Any]:
     """The call's parameter names in order, with their defaults."""
     function: Any = operations.resolve(call.op)
     if inspect.isfunction(function) and function.__module__.startswith("torch"):

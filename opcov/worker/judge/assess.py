@@ -28,6 +28,7 @@ SURVIVAL = 1e-4
 _BLUNT, _BLIND = 1e-4, 1e-2
 # Where the tolerance is itself a guess from noise, a miss by less than this factor means nothing.
 _NOISE_MARGIN = 16
+_NOISE = "the result misses its tolerance, but is mostly rounding noise on the CPU too"
 _SINGLE_STEP = rounding_step(torch.float32)
 
 
@@ -80,7 +81,7 @@ def _under_the_same_policy(reference: Reference, result: Result) -> Reference:
 def assess(backend: Backend, trial: Trial) -> Assessment:
     """Run a trial, and make sure that passing it means something."""
     first = _assess_once(backend, trial)
-    if first.failed or first.outcome == "unchecked":
+    if first.failed:
         return first
     reference = first.reference
     if reference.rule.comparison == "distribution":
@@ -157,9 +158,11 @@ def conclude(
     judgement = judge(reference, attempt.result, backend.adapter.narrows, briefly)
     found = Assessment("wrong", judgement.problem or "", reference, attempt, judgement)
     is_noise = judgement.resolution > _limit(_BLIND, reference) and judgement.kind == "rounding"
-    if judgement.problem is None or (is_noise and (judgement.margin or 0) <= _NOISE_MARGIN):
-        # A result that is mostly noise shows nothing either way, and `assess` looks further.
+    if judgement.problem is None:
         found.outcome, found.detail = "ok", ""
+    elif is_noise and (judgement.margin or 0) <= _NOISE_MARGIN:
+        # This shows nothing either way, and `assess` looks further.
+        found.outcome, found.detail = "unchecked", _NOISE
     elif judgement.kind in ("values", "rounding") and _right_when_widened(backend, reference):
         if judgement.error <= SURVIVAL:
             found.outcome, found.detail = "ok", ""
@@ -221,6 +224,7 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
     # Cancellation explains any disagreement about a sum. Elsewhere nobody knows the right answer.
     sums = any(dispatch.family in rules.SUMS for dispatch in reference.dispatches)
     disputed = limit < resolution < math.inf and not sums
+    is_shown = first.outcome == "ok"
     for fill in (signed, positive) if has_floats and not is_structured else ():
         probe = _try(backend, reference.trial.with_floats(fill))
         if probe is None:
@@ -228,7 +232,8 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
         elif probe.failed:
             if not probe.reference.exact or _is_finite(probe.reference.expected):
                 return replace(probe, detail=f"on other input values, {probe.detail}")
-        else:
+        elif probe.outcome == "ok":
+            is_shown |= probe.judgement.resolution <= limit or _is_trivial(probe.reference)
             is_constant &= _is_trivial(probe.reference)
             resolution = min(resolution, probe.judgement.resolution)
             if resolution <= _limit(_BLUNT, reference):
@@ -236,10 +241,14 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
     if disputed:
         reason = "the CPU's results in this dtype and in float64 disagree too much to judge by"
         return replace(first, outcome="unchecked", detail=reason)
+    if not is_shown:
+        return first
     if resolution > limit and not is_constant:
         reason = "the reference is all zeros or NaN, and no other inputs that were tried did better"
         return replace(first, outcome="unchecked", detail=reason)
-    return first
+    if first.outcome == "unchecked":
+        first.judgement.notes.append(f"judged on other values: {_NOISE}")
+    return replace(first, outcome="ok", detail="")
 
 
 def _is_trivial(reference: Reference) -> bool:

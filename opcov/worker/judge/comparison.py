@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from opcov.worker.judge import structure, tolerance
+from opcov.worker.judge import own_scale, structure, tolerance
 from opcov.worker.judge.canonical import Invalid
 from opcov.worker.judge.reference import Reference
 from opcov.worker.judge.rules import LEAST_FLOOR
@@ -136,6 +136,12 @@ def _compare(
     if shares.max() > 1:
         judgement.kind, judgement.error = "rounding", float((error / scale).nan_to_num(0).max())
         judgement.problem = _describe(name, truth, backend, shares > 1, shares)
+    elif reference.trial.own_scale and has_exact and not (narrowed or step or reference.rule.form):
+        shares = own_scale.shares(reference, name, error, dtype)
+        if shares.max() > 1:
+            judgement.kind, judgement.margin = "rounding", float(shares.max())
+            judgement.error = float((error / size)[shares > 1].max())
+            judgement.problem = _describe(name, truth, backend, shares > 1, shares)
     return judgement
 
 

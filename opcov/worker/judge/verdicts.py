@@ -1,5 +1,6 @@
 """One case in, one verdict out."""
 
+import math
 from dataclasses import replace
 
 from opcov.calls.arguments import Unsupported
@@ -44,6 +45,25 @@ def check_case(
             if is_settled or size > _CONFIRMED_UP_TO:
                 return replace(verdict, size=size, reduced=smaller.summary)
         return replace(_check(backend, case, after_crash), size=size)
+    except Exception as error:
+        detail = f"opcov could not check this case: {one_line(error)}"
+        return Verdict("unchecked", detail, repeatable=False)
+
+
+def check_without_blame(backend: Backend, case: Case) -> Verdict:
+    """The outcome alone. Finding the cause of a failure costs many times as much."""
+    if case.unchecked is not None or case.reader is not None:
+        return check_case(backend, case)
+    try:
+        is_large = sum(math.prod(spec.shape) for spec in case.tensors) > BUDGET
+        trial = Trial.of((is_large and reduction.reduced(case)) or case)
+        found = assess(backend, trial)
+        if trial.call.wrt and found.outcome not in (*FAILURES, "unchecked"):
+            backward = assess(backend, gradient_trial(trial))
+            found = found if backward.outcome == "ok" != found.outcome else backward
+        return _verdict(backend, found)
+    except (Uncheckable, Unsupported) as error:
+        return Verdict("unchecked", str(error))
     except Exception as error:
         detail = f"opcov could not check this case: {one_line(error)}"
         return Verdict("unchecked", detail, repeatable=False)
@@ -146,7 +166,7 @@ def _verdict(backend: Backend, found: Assessment) -> Verdict:
         detail,
         lowerings=tuple(evidence.lowerings or ([own] if own.kind == "override" else [])),
         fallbacks=() if found.failed else tuple(fallbacks),
-        notes=tuple(found.judgement.notes),
+        notes=(*found.judgement.notes, *dict.fromkeys(found.attempt.notes)),
         rule=reference.rule.name,
         margin=found.judgement.margin,
     )

@@ -1,0 +1,65 @@
+"""The first cases for a lowering that changed: from OpInfo, from its schema and from models."""
+
+import contextlib
+from collections.abc import Iterable
+
+import torch
+
+from opcov.errors import one_line
+from opcov.records.aiming import IndexJob, InventJob, SampleJob, ShrinkJob
+from opcov.records.cases import Case
+from opcov.records.stems import stem
+from opcov.tracers.loading import opinfo
+from opcov.worker import respelling
+from opcov.worker.explain.probes import as_case
+from opcov.worker.judge.reduction import reduced
+from opcov.worker.trial import Trial
+
+# Elements above which a model's call is made smaller. Many then come to the same small call.
+_SMALL = 1 << 14
+
+
+def run_index(job: IndexJob) -> dict[str, tuple[int, tuple[str, ...]]] | str:
+    """For each entry, how many samples it has and the ops that they come to. Or what went wrong."""
+    try:
+        names = list(opinfo.entries())[job.part :: job.parts]
+    except Exception as error:
+        return one_line(error)
+    return {name: opinfo.summary(name) for name in names}
+
+
+def run_samples(job: SampleJob) -> tuple[Case, ...]:
+    stems, found = set(map(stem, job.keys)), list[Case]()
+    uses = opinfo.uses(job.entry, job.dtype, slice(job.part, None, job.parts))
+    for use in uses:
+        names = (use.case.call.op, *use.ops, *(view.op for view in use.case.views))
+        is_related = not stems.isdisjoint(map(stem, names))
+        found.append(use.case)
+        for key in job.keys if is_related or "backward" in "".join(job.keys) else ():
+            with contextlib.suppress(Exception):
+                found += _cases(respelling.respelled(Trial.of(use.case), key))
+    return tuple({case.id: case for case in found}.values())
+
+
+def run_invent(job: InventJob) -> tuple[Case, ...]:
+    torch.manual_seed(0)
+    ops = dict.fromkeys(op for key in job.keys for op in respelling.overloads(key))
+    return tuple(_cases(trial for op in ops for trial in respelling.invented(op)))
+
+
+def run_shrink(job: ShrinkJob) -> tuple[Case, ...]:
+    return tuple(_shrunk(case) for case in job.cases)
+
+
+def _shrunk(case: Case) -> Case:
+    with contextlib.suppress(Exception):
+        return reduced(case, _SMALL) or case
+    return case
+
+
+def _cases(trials: Iterable[Trial]) -> list[Case]:
+    found = []
+    for trial in trials:
+        with contextlib.suppress(Exception):
+            found.append(as_case(trial))
+    return found
