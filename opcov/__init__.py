@@ -8,14 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opcov.api import check
+    from opcov.api import check, record
     from opcov.errors import OpcovError
     from opcov.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["OpcovError", "Run", "check"]
+__all__ = ["OpcovError", "Run", "check", "record"]
 
-_HOMES = {"check": "opcov.api", "OpcovError": "opcov.errors", "Run": "opcov.run"}
+_HOMES = {
+    "check": "opcov.api",
+    "record": "opcov.api",
+    "OpcovError": "opcov.errors",
+    "Run": "opcov.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,23 +1,31 @@
-"""Checking a model from Python."""
+"""Checking a model, or a block of code, from Python."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import pickle
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opcov.backends.descriptors import DEFAULT_BACKEND
-from opcov.errors import OpcovError
+from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND
+from opcov.errors import OpcovError, one_line
+from opcov.formats.files import scratch_folder
 from opcov.pipeline import run_check
 from opcov.records.backends import Settings
-from opcov.records.modes import DEFAULT_MODES, parse_modes
+from opcov.records.modes import DEFAULT_MODES, parse_modes, program_modes
 from opcov.records.options import TIMEOUT, Scope, Sources, parse_dtype
 from opcov.run import Run
 from opcov.runtime.environments import resolve_backends
 from opcov.runtime.resources import Resources
 from opcov.tracers.job import Tracer
-from opcov.tracers.kinds import InMemory
-from opcov.tracers.loading.loaders import as_model
+from opcov.tracers.kinds import Block, InMemory
+from opcov.tracers.loading.handed import pack, without_modes
+from opcov.tracers.loading.loaders import as_model, on_the_cpu
 from opcov.tracers.messages import Target
+from opcov.tracers.programs.captured import Captured
+from opcov.tracers.programs.recorder import ProgramRecorder
 
 
 def check(
@@ -38,36 +46,114 @@ def check(
     full_size: bool = False,
     cache: bool = True,
 ) -> Run:
-    """Check every call of `module(*args, **kwargs)` on one backend or several.
+    """Check `module(*args, **kwargs)`, call by call and live, on one backend or several.
 
-    The module and its inputs must be on the CPU. They are traced in a copy of this process, so
-    nothing about them changes. Bad input or a missing backend raises OpcovError.
+    The module and its inputs must be on the CPU. Other processes work on copies, so nothing about
+    them changes. Bad input or a missing backend raises OpcovError.
     """
     try:
         model = as_model(module, args, kwargs)
     except OpcovError as error:
         raise OpcovError(f"opcov.check takes a module and its inputs: {error}.") from None
-    scope = Scope(
-        modes=parse_modes(_several(mode)),
-        settings=Settings(x64, matmul_precision),
-        whole_model=whole_model,
-        dtype=parse_dtype(dtype),
-        probe=probe,
-        full_size=full_size,
+    name = name or type(module).__name__
+    with without_modes():
+        on_the_cpu(model, name)
+    scope = _scope(mode, Settings(x64, matmul_precision), dtype, whole_model, probe, full_size)
+    backends, resources = (
+        resolve_backends(_several(backend)),
+        Resources(timeout=timeout, cache=cache),
     )
-    target = Target(name or type(module).__name__, InMemory.name)
-    backends = resolve_backends(_several(backend))
-    resources = Resources(timeout=timeout, cache=cache)
-    run, _ = run_check(
-        [target],
-        backends,
-        scope,
-        resources,
-        Sources(),
-        guides=guides,
-        make_tracer=lambda: Tracer(model=model),
-    )
+    with scratch_folder() as scratch:
+        # A copy of this process knows all that this one does, such as its custom ops.
+        make_tracer = (lambda: Tracer(model=model)) if _is_safe_to_fork() else None
+        target = Target(name, InMemory.name, str(scratch / "module.pt"))
+        try:
+            with open(target.location, "wb") as file:
+                pack(model, file)
+        except OpcovError as error:
+            if make_tracer is None:
+                raise OpcovError(
+                    f"{name} cannot leave this process: {error}. Check it before importing a "
+                    "backend or JAX, or from a file whose build() returns it."
+                ) from None
+            target = replace(target, location="", if_absent=str(error))
+        run, _ = run_check(
+            [target], backends, scope, resources, Sources(), guides=guides, make_tracer=make_tracer
+        )
     return Run(run)
+
+
+class Recording:
+    """The torch calls that a `with opcov.record()` block made."""
+
+    def __init__(self, captured: Captured) -> None:
+        self._captured = captured
+
+    def check(
+        self,
+        *,
+        backend: str | Sequence[str] = DEFAULT_BACKEND,
+        mode: str | Sequence[str] | None = None,
+        name: str = "recording",
+        x64: bool = False,
+        matmul_precision: str | None = None,
+        whole_model: bool = True,
+        guides: bool = True,
+        timeout: float = TIMEOUT,
+        dtype: str | torch.dtype | None = None,
+        probe: bool = False,
+        full_size: bool = False,
+        cache: bool = True,
+    ) -> Run:
+        """As `opcov.check`. The modes are `eager`, and `train` if the block called `backward`."""
+        mode = mode or program_modes(trains=bool(self._captured.losses))
+        scope = _scope(mode, Settings(x64, matmul_precision), dtype, whole_model, probe, full_size)
+        backends, resources = (
+            resolve_backends(_several(backend)),
+            Resources(timeout=timeout, cache=cache),
+        )
+        with scratch_folder() as scratch:
+            target = Target(name, Block.name, str(scratch / "block.pickle"))
+            with open(target.location, "wb") as file, without_modes():
+                pickle.dump(self._captured, file)
+            return Run(run_check([target], backends, scope, resources, Sources(), guides=guides)[0])
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Recording]:
+    """Record the forward, backward and optimizer calls of a block that runs on the CPU."""
+    recorder = ProgramRecorder()
+    # Each recorded call gets a seed of its own, which must not outlast the block.
+    with without_modes(), torch.random.fork_rng(devices=()), recorder.watching():
+        try:
+            yield Recording(recorder.captured)
+        except Exception as error:
+            recorder.captured.ending = f"the rest of the block, which raised {one_line(error)}"
+            raise
+
+
+def _scope(
+    mode: str | Sequence[str],
+    settings: Settings,
+    dtype: object,
+    whole_model: bool,
+    probe: bool,
+    full_size: bool,
+) -> Scope:
+    modes = parse_modes(_several(mode))
+    return Scope(
+        modes,
+        settings,
+        parse_dtype(dtype),
+        full_size=full_size,
+        probe=probe,
+        whole_model=whole_model,
+    )
+
+
+def _is_safe_to_fork() -> bool:
+    """The threads of these libraries hold locks that nothing would release in a copy."""
+    return not (sys.modules.keys() & {"jax", *BUILT_IN} or torch.cuda.is_initialized())
 
 
 def _several(value: str | Sequence[str]) -> list[str]:

@@ -16,8 +16,16 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    return shortened(f"{type(error).__name__}: {error}", limit).removesuffix(":")
+
+
+def shortened(text: str, limit: int = 300) -> str:
+    """On one line, and cut between words unless one word is most of it."""
+    text = " ".join(text[: 20 * limit].split())
+    if len(text) <= limit:
+        return text
+    space = text.rfind(" ", limit // 2, limit - 3)
+    return f"{text[:space]} ..." if space > 0 else f"{text[: limit - 3]}..."
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import Any, get_args
 
 import pandas as pd
@@ -29,29 +30,41 @@ def models(rows: Iterable[ModelRow], names: str = "") -> pd.DataFrame:
 
     counts = {f"cases_{outcome}": count(outcome) for outcome in get_args(Outcome)}
     every = "model backend mode status blockers fallbacks whole_model reason"
-    every += f" {' '.join(counts)} approximate reduced"
+    every += f" {' '.join(counts)} approximate reduced evidence left_out route"
     return frame(
         rows,
         names or every,
         blockers=lambda row: [blocker.op for blocker in row.blockers],
         fallbacks=lambda row: [fallback.op for fallback in row.fallbacks],
+        route=lambda row: row.live[0].route if row.live else None,
         **counts,
     )
 
 
 def ops(run: RunRecord) -> pd.DataFrame:
     names = "backend mode rank op verdict kind models_unblocked models_blocked source detail"
-    return frame(run.ranking, f"{names} advice models id")
+    return frame(run.ranking, f"{names} advice models id severity")
 
 
 def fallbacks(run: RunRecord) -> pd.DataFrame:
     return frame(run.fallback_ranking, "backend mode rank op calls models")
 
 
+def hazards(run: RunRecord) -> pd.DataFrame:
+    rows = [
+        {"model": row.model, "backend": row.backend, "mode": row.mode, **asdict(hazard)}
+        for row in run.models
+        for hazard in row.hazards
+    ]
+    return pd.DataFrame(
+        rows, columns=["model", "backend", "mode", "kind", "count", "site", "advice"]
+    )
+
+
 def latent(run: RunRecord) -> pd.DataFrame:
     return frame(
         run.latent,
-        "backend mode op verdict kind source detail probes models id",
+        "backend mode op verdict kind source detail probes models id severity",
         probes=lambda row: [f"{found.call} with {found.probe}" for found in row.probes],
     )
 
@@ -60,7 +73,7 @@ def cases(run: RunRecord) -> pd.DataFrame:
     return frame(
         run.verdicts,
         "backend mode op verdict detail call rule margin lowerings fallbacks blockers notes "
-        "models seconds case reduced probe cached",
+        "models seconds case reduced probe cached arguments",
         lowerings=lambda row: [f"{p.op} ({p.source})" if p.source else p.op for p in row.lowerings],
     )
 

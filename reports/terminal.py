@@ -2,7 +2,7 @@
 
 import io
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -10,14 +10,16 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from opcov.errors import printable
+from opcov.errors import printable, shortened, some
 from opcov.records.backends import BackendInfo
-from opcov.records.run import ModelRow, RunRecord, by_view
+from opcov.records.run import ModelRow, RunRecord, View, by_view
+from opcov.records.verdicts import Hazard
 from opcov.reports import ledger
 
 _MODEL_ROWS = 12
 _RANKING_ROWS = 12
 _REASON_ROWS = 4
+_REASON_LENGTH = 160
 # With so few blockers, there is room to say what is wrong with each.
 _DETAIL_ROWS = 4
 _PIPE_WIDTH = 120
@@ -66,8 +68,11 @@ def _render(run: RunRecord, console: Console) -> None:
     console.print()
     if run.models:
         console.print(_statuses(by_view(run.models)))
-    for part in (*_rankings(run), *_remarks(run)):
-        console.print(part, no_wrap=True, overflow="ellipsis")
+    for part in _rankings(run):
+        console.print(part)
+    console.print()
+    for line in (*_advice(run), *_routes(run), *_remarks(run), *_evidence(run)):
+        console.print(Text(printable(line)))
 
 
 def _describe(backend: BackendInfo) -> tuple[str, str]:
@@ -102,7 +107,8 @@ def _statuses(groups: Mapping[tuple[str, str], Sequence[ModelRow]]) -> Table:
 
 def _status(row: ModelRow) -> Text:
     count = f" by {len(row.blockers)}" if row.blockers else ""
-    return _text(row.status + count, _STYLES[row.status])
+    basis = _text(f" ({row.evidence})" * (row.status != "untraced"), "dim")
+    return Text.assemble(_text(row.status + count, _STYLES[row.status]), basis)
 
 
 def _rankings(run: RunRecord) -> Iterator[RenderableType]:
@@ -110,7 +116,7 @@ def _rankings(run: RunRecord) -> Iterator[RenderableType]:
     if not groups:
         return
     table = Table(box=None, pad_edge=False)
-    for header in ("fix next", "verdict", "unblocks", "blocks", "source"):
+    for header in ("fix next", "severity", "unblocks", "blocks", "source"):
         table.add_column(header, justify="right" if "blocks" in header else "left", overflow="fold")
     shown = max(2, _RANKING_ROWS // len(groups))
     for (backend, mode), rows in groups.items():
@@ -119,61 +125,112 @@ def _rankings(run: RunRecord) -> Iterator[RenderableType]:
         for row in rows[:shown]:
             kind = "" if row.kind in ("lowering", "override") else f" ({row.kind})"
             cells = (
-                row.verdict + kind,
+                row.severity + kind,
                 row.models_unblocked,
                 row.models_blocked,
                 row.source or "",
             )
-            table.add_row(_text(f"{row.rank:>2} {row.op}"), *map(_text, cells))
+            style = "bold red" if row.verdict == "wrong" else ""
+            name = _text(f"{row.rank:>2} {row.op}")
+            table.add_row(name, _text(cells[0], style), *map(_text, cells[1:]))
     yield Text()
     yield table
     details: dict[str, str] = {}
-    for row in run.ranking:
+    for row in (row for rows in groups.values() for row in rows):
         details.setdefault(row.id, f"{row.op}: {row.detail}")
     if len(details) <= _DETAIL_ROWS:
         yield Text()
-        yield from map(_text, details.values())
+        yield from (Text(printable(detail)) for detail in details.values())
 
 
-def _remarks(run: RunRecord) -> Iterator[RenderableType]:
-    yield Text()
-    changes = {row.advice: row for row in run.ranking if row.advice}
-    for advice, row in changes.items():
-        yield _text(f"No lowering fixes {row.op} in {row.models[0]}. {advice}")
-    reasons: dict[tuple[str, str], list[str]] = {}
-    for each in run.models:
-        if each.reason:
-            modes = reasons.setdefault((each.model, each.reason), [])
-            modes += [] if each.mode in modes else [each.mode]
-    for (model, reason), modes in list(reasons.items())[:_REASON_ROWS]:
-        yield _text(f"{model} ({', '.join(modes)}): {reason}")
-    if len(reasons) > _REASON_ROWS:
-        yield _text(f"{len(reasons) - _REASON_ROWS} more reasons in models.csv", "dim")
+def _advice(run: RunRecord) -> Iterator[str]:
+    """The blockers that only a change to the model cures."""
+    changes = {
+        row.id if row.kind == "program" else row.advice: row for row in run.ranking if row.advice
+    }
+    lines = [
+        f"{row.models[0]} at {row.source or 'its top'}: {row.op}, {row.detail}. {row.advice}"
+        if row.kind == "program"
+        else f"No lowering fixes {row.op} in {row.models[0]}. {row.advice}"
+        for row in changes.values()
+    ]
+    return _some(lines, "changes to models in ops.csv")
+
+
+def _routes(run: RunRecord) -> Iterator[str]:
+    """Where another way to run a model differs from the main one."""
+    differing: dict[tuple[View, str, str, str], list[ModelRow]] = defaultdict(list)
+    for row in run.models:
+        for other in row.live[1:]:
+            if {other.result, row.live[0].result} == {"passed", "failed"}:
+                differing[row.view, row.live[0].route, other.route, other.result].append(row)
+    for ((backend, mode), main, route, result), rows in differing.items():
+        works, fails = (route, main) if result == "passed" else (main, route)
+        reason = next(each.reason for each in rows[0].live if each.route == fails)
+        names = some(row.model for row in rows)
+        yield f"{backend} {mode} runs {names} through {works}, and not through {fails}: {reason}"
+
+
+def _remarks(run: RunRecord) -> Iterator[str]:
+    reasons: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for row in (row for row in run.models if row.reason):
+        reasons[row.model, shortened(str(row.reason), _REASON_LENGTH)][row.mode] = None
+    lines = [f"{model} ({', '.join(modes)}): {why}" for (model, why), modes in reasons.items()]
+    yield from _some(lines, "reasons in models.csv")
     for backend in run.backends:
         slow = (row.op for row in run.fallback_ranking if row.backend == backend.name)
         if ops := ", ".join(dict.fromkeys(slow)):
-            yield _text(f"{backend.name} falls back to the CPU for {ops}")
-    verdicts = Counter[str](row.verdict for row in run.verdicts)
+            yield shortened(f"{backend.name} falls back to the CPU for {ops}")
+    hazards: dict[tuple[str, str], dict[Hazard, None]] = defaultdict(dict)
+    for row in run.models:
+        for hazard in row.hazards:
+            hazards[row.model, hazard.kind][hazard] = None
+    lines = [
+        f"{model} is slowed by {kind}: {first.count} at {first.site}"
+        + f", and at {len(others)} more lines" * bool(others)
+        + f". {first.advice}"
+        for (model, kind), (first, *others) in hazards.items()
+    ]
+    yield from _some(lines, "hazards in hazards.csv")
     for (name, mode), rows in by_view(run.latent).items():
         ops = ", ".join(dict.fromkeys(row.op for row in rows))
-        yield _text(f"Latent in {name} {mode} ({len(rows)}, see latent.csv): {ops}")
-    yield from map(_text, ledger.totals(run.traces))
-    cached = run.cases.cached
-    yield _text(
-        f"Cases: {_tally(verdicts) or 'none'}."
-        + (f" {cached:,} came from the cache." if cached else "")
-    )
-    if reduced := sum(bool(row.reduced) for row in run.verdicts):
-        yield _text(
-            f"{reduced:,} were over the size budget and ran smaller; --full-size runs them whole."
-        )
+        yield shortened(f"Latent in {name} {mode} ({len(rows)}, see latent.csv): {ops}")
+    # What differs from the original matters most where there is one model, such as a script.
+    for trace in run.traces if len(run.traces) == 1 else ():
+        yield from _some([f"{trace.model}: {note}" for note in trace.notes], "notes in the guide")
+    yield from ledger.totals(run.traces)
     if shard := run.shard:
-        yield _text(f"This is shard {shard.index} of {shard.count}; `opcov merge` joins them.")
+        yield f"This is shard {shard.index} of {shard.count}; `opcov merge` joins them."
+
+
+def _evidence(run: RunRecord) -> Iterator[str]:
+    cached = f" {run.cases.cached:,} came from the cache." * bool(run.cases.cached)
+    yield f"Cases: {_tally(Counter(row.verdict for row in run.verdicts)) or 'none'}.{cached}"
+    if reduced := sum(bool(row.reduced) for row in run.verdicts):
+        yield f"{reduced:,} were over the size budget and ran smaller; --full-size runs them whole."
+    if thinned := [row for row in run.models if row.left_out]:
+        count, names = sum(row.left_out for row in thinned), some(row.model for row in thinned)
+        yield f"The traces of {names} leave out {count:,} calls that differ from others in length."
     traced = [row for row in run.models if row.status != "untraced"]
-    skipped = next((row.whole_model_reason for row in traced if row.whole_model == "not_run"), None)
-    if traced:
-        results = _tally(Counter(row.whole_model.replace("_", " ") for row in traced))
-        yield _text(f"Whole-model checks: {results}" + (f" ({skipped})." if skipped else "."))
+    routes = {f"{r.live[0].route} for {r.mode}": None for r in traced if r.evidence == "live"}
+    if routes:
+        yield f"Live: the real module ran through {', '.join(routes)}."
+    reasons = (
+        (row.live[0].reason if row.live else row.whole_model_reason, row.model)
+        for row in traced
+        if (row.live[0].result if row.live else row.whole_model) == "not_run"
+    )
+    skipped: dict[str | None, list[str]] = defaultdict(list)
+    for reason, model in reasons:
+        skipped[reason].append(model)
+    lines = [f"No live run of {some(models)}: {reason}." for reason, models in skipped.items()]
+    yield from _some(lines, "reasons in run.json")
+
+
+def _some(lines: Sequence[str], what: str) -> Iterator[str]:
+    yield from lines[:_REASON_ROWS]
+    if len(lines) > _REASON_ROWS:
+        yield f"{len(lines) - _REASON_ROWS} more {what}"
 
 
 def _tally(counts: Counter[str]) -> str:

@@ -4,26 +4,25 @@ import contextlib
 import importlib
 import os
 import pkgutil
-import random
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from traceback import extract_tb
 
-import numpy as np
 import torch
 import torch._dynamo
 import torch.export._trace
 
+from opcov.calls.graph import Graph
 from opcov.errors import OpcovError, one_line
 from opcov.records.modes import MODES
 from opcov.records.traces import Recording, Trace
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.tracers.loading.loaders import Model, handed
+from opcov.tracers.loading.handed import handed
+from opcov.tracers.loading.loaders import Model, seed_everything
 from opcov.tracers.messages import Job, Progress
 from opcov.tracers.recording.recorders import ModelRecorder
-from opcov.tracers.recording.sites import source_line
+from opcov.tracers.recording.sites import explained
 
 _LIBRARY_NAMES = (
     *("torch", "torchvision", "torchaudio", "timm", "transformers", "diffusers"),
@@ -49,9 +48,7 @@ class Tracer:
         warnings.simplefilter("ignore")
 
     def run(self, job: Job, notify: Callable[[Progress], None]) -> None:
-        random.seed(0)
-        np.random.seed(0)
-        torch.manual_seed(0)
+        seed_everything(0)
         pkgutil.resolve_name(job.tracer)(job, notify)
 
 
@@ -64,14 +61,17 @@ def trace_model(job: Job, notify: Callable[[Progress], None]) -> None:
         notify(Progress(error=str(error), bad_input=job.is_named_by_user))
         return
     except (Exception, SystemExit) as error:
-        notify(Progress(error=f"the model could not be built: {_explain(error)}"))
+        notify(Progress(error=f"the model could not be built: {explained(error)}"))
         return
-    loaded = (sys.modules[name] for name in _LIBRARY_NAMES if name in sys.modules)
-    versions = {each.__name__: str(getattr(each, "__version__", "unknown")) for each in loaded}
-    head = Trace(job.target.name, {}, versions, model.notes, dtype, model.approximate)
+    head = Trace(job.target.name, {}, library_versions(), model.notes, dtype, model.approximate)
     notify(Progress(head=head))
     for mode in job.modes:
         notify(_trace(mode, recorder, job.scratch if job.scope.whole_model else None))
+
+
+def library_versions() -> dict[str, str]:
+    loaded = (sys.modules[name] for name in _LIBRARY_NAMES if name in sys.modules)
+    return {each.__name__: str(getattr(each, "__version__", "unknown")) for each in loaded}
 
 
 def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
@@ -81,7 +81,11 @@ def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
     except OpcovError as error:
         return Progress(mode, Recording(error=str(error)))
     except (Exception, SystemExit) as error:
-        return Progress(mode, Recording(error=f"the model fails on the CPU: {_explain(error)}"))
+        return Progress(mode, Recording(error=f"the model fails on the CPU: {explained(error)}"))
+    return cut_into_cases(mode, graph, model, graphs)
+
+
+def cut_into_cases(mode: str, graph: Graph, model: Model, graphs: Path | None) -> Progress:
     try:
         with model.shortcuts:
             recording = dedupe(graph, model.detail)
@@ -95,9 +99,3 @@ def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
     except (OSError, RuntimeError) as error:
         return Progress(mode, recording, error=f"its graph could not be stored: {one_line(error)}")
     return Progress(mode, recording, graph=path)
-
-
-def _explain(error: BaseException) -> str:
-    frames = [(frame.filename, frame.lineno or 0) for frame in extract_tb(error.__traceback__)]
-    where = source_line(reversed(frames))
-    return one_line(error) + (f" (at {where})" if where else "")

@@ -32,13 +32,16 @@ class TargetKind:
     imports: tuple[str, ...] = ()
     # Whether a refusal to load is the fault of whoever named the target.
     is_named_by_user = True
+    # Whether building it runs code that may do anything, and why it cannot run live, if so.
+    is_users_code = True
+    not_live: str | None = None
 
     def find(self, text: str, sources: Sources) -> Found:
         """The models behind `KIND:REST`."""
         return [Target(text, self.name, text.partition(":")[2])]
 
-    def job(self, target: Target, scope: Scope, scratch: Path) -> Job:
-        return Job(target, scope, scratch, self.loader, self.tracer, self.is_named_by_user)
+    def job(self, target: Target, scope: Scope, scratch: Path, seconds: float) -> Job:
+        return Job(target, scope, scratch, seconds, self.loader, self.tracer, self.is_named_by_user)
 
     def bundled(self) -> dict[str, Path]:
         return {}
@@ -56,6 +59,7 @@ class TargetKind:
 
 class Library(TargetKind):
     loader = "opcov.tracers.loading.libraries:load_library_model"
+    is_users_code = False
 
     def __init__(self, name: str, usage: str, slow_import: str) -> None:
         self.name, self.usage, self.imports = name, usage, (slow_import,)
@@ -97,13 +101,28 @@ class SavedProgram(TargetKind):
     name = ".pt2"
     usage = "model.pt2|a program saved by torch.export.save"
     loader = "opcov.tracers.loading.loaders:load_program"
+    not_live = "a .pt2 file holds only the exported graph"
 
 
 class InMemory(TargetKind):
     """A module that was handed to `opcov.check`."""
 
     name = "in memory"
-    loader = "opcov.tracers.loading.loaders:load_handed"
+    loader = "opcov.tracers.loading.handed:load_handed"
+
+
+class Script(InMemory):
+    """A program for `opcov run`. Its largest module is handed to the live run."""
+
+    name = "whole script"
+    tracer = "opcov.tracers.programs.script:trace_script"
+
+
+class Block(InMemory):
+    """What `opcov.record` saw."""
+
+    name = "recorded block"
+    tracer = "opcov.tracers.programs.captured:trace_block"
 
 
 class Starter(TargetKind):
@@ -122,6 +141,7 @@ class TorchBench(Starter):
     loader = "opcov.tracers.torchbench.loader:load_torchbench_model"
     imports = _SLOW_IMPORTS
     is_named_by_user = False
+    not_live = "a TorchBench model builds only in its own interpreter"
 
     def find(self, text: str, sources: Sources) -> Found:
         if (checkout := suite.find_checkout(sources.torchbench)) is None:
@@ -164,7 +184,8 @@ class OpInfo(TargetKind):
 
 # Those that are named as `KIND:REST`.
 PREFIXED = {kind.name: kind for kind in (Starter(), TorchBench(), OpInfo(), *_LIBRARIES)}
-KINDS = {k.name: k for k in (PythonFile(), PythonModule(), SavedProgram(), InMemory())} | PREFIXED
+_OTHERS = (PythonFile(), PythonModule(), SavedProgram(), InMemory(), Script(), Block())
+KINDS = {kind.name: kind for kind in _OTHERS} | PREFIXED
 
 
 def bundled_files() -> dict[str, Path]:

@@ -19,7 +19,9 @@ class Target:
     kind: str
     location: str = ""
     function: str = "build"
-    # What to say if there turns out to be no such module.
+    # A script's command line.
+    arguments: tuple[str, ...] = ()
+    # What to say if there turns out to be nothing at the location.
     if_absent: str = field(default="", compare=False)
 
 
@@ -29,6 +31,8 @@ class Job:
     scope: Scope
     # Where Graphs are stored for the whole-model check.
     scratch: Path
+    # The time to build the model, to trace each mode, and for each live run.
+    seconds: float
     # As the target's kind has them. That table needs more than a tracing process may have.
     loader: str
     tracer: str
@@ -51,3 +55,5 @@ class Progress:
     # Without a mode, why there is no model. With one, why there is no graph.
     error: str | None = None
     bad_input: bool = False
+    # With the head: how to build the one module of a longer program that can run live.
+    part: Job | None = None

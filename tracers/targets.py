@@ -65,7 +65,12 @@ def _resolve_one(text: str, sources: Sources) -> Sequence[Target | Trace]:
         raise OpcovError(f"{location} does not exist.{suggestion(str(path), siblings)}")
     return [
         Target(
-            location.rpartition(".")[2], PythonModule.name, location, function, unknown_target(text)
+            location.rpartition(".")[2],
+            PythonModule.name,
+            location,
+            function,
+            (),
+            unknown_target(text),
         )
     ]
 

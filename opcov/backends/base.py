@@ -94,6 +94,8 @@ class Adapter:
     shows_lookups = False
     # Slow imports that do not import the backend, and that its builds can therefore share.
     preloads: tuple[str, ...] = ()
+    # The class that knows how users run a whole module on this backend.
+    routes = "opcov.backends.routes:Routes"
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name

@@ -42,6 +42,7 @@ class Torchax(Adapter):
     export_route: str | None = "exported_program_to_jax"
     shows_lookups = True
     preloads = ("torchvision",)
+    routes = "opcov.backends.jax_routes:JaxRoutes"
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)

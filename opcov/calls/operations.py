@@ -39,6 +39,8 @@ _NAMESPACES: dict[str, Any] = {
 SET_DATA = "torch.Tensor.data.__set__"
 GET_ITEM = "torch.Tensor.__getitem__"
 SET_ITEM = "torch.Tensor.__setitem__"
+# Their second result, the sequence lengths, is on the CPU wherever the data is.
+HOST_LENGTHS = ("_pack_padded_sequence", "_pad_packed_sequence")
 # Calls that write to their receiver without reading it.
 OVERWRITES = ("copy_", "fill_", "zero_", "__setitem__")
 

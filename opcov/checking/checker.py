@@ -17,18 +17,11 @@ from opcov.checking.whole_models import WholeModelChecks
 from opcov.errors import OpcovError
 from opcov.records.backends import BackendInfo
 from opcov.records.cases import Case
-from opcov.records.jobs import (
-    BUDGET,
-    WHOLE_MODEL_BUDGET,
-    CaseJob,
-    GraphJob,
-    ProbeJob,
-    Table,
-    TableJob,
-)
+from opcov.records.jobs import BUDGET, WHOLE_MODEL_BUDGET, CaseJob, ProbeJob, Table, TableJob
 from opcov.records.options import Scope
 from opcov.records.traces import Trace
 from opcov.records.verdicts import Cause, State, Verdict, WholeModel
+from opcov.records.wholes import GraphJob
 from opcov.runtime.cluster import ClusterWorkers
 from opcov.runtime.environments import BackendSpec
 from opcov.runtime.local import LocalWorkers

@@ -10,6 +10,7 @@ from opcov.errors import OpcovError
 from opcov.records.modes import MODES
 from opcov.records.options import Scope, Sources
 from opcov.records.traces import Recording, Trace
+from opcov.records.wholes import Blueprint
 from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
 from opcov.runtime.progress import progress
 from opcov.runtime.resources import Resources
@@ -17,6 +18,7 @@ from opcov.runtime.server import Handler
 from opcov.tracers.kinds import KINDS
 from opcov.tracers.messages import Job, Progress, Target
 
+_OFF = "it was turned off"
 _STORED = "a stored trace holds no dataflow"
 
 
@@ -27,6 +29,8 @@ class Traced:
     graphs: dict[str, Path | str] = field(default_factory=dict)
     # Set when the target itself is at fault, as with an unknown name.
     bad_input: str | None = None
+    # How to build it beside a backend, or why that cannot be.
+    blueprint: Blueprint | str = _STORED
 
     def graph(self, mode: str) -> Path | str:
         return self.graphs.get(MODES[mode].recording, _STORED)
@@ -66,7 +70,9 @@ def each_traced(
                     server.execute(python, environment, "opcov.tracers.job:Tracer", shared)
                 else:
                     server.fork(make_tracer)
-                jobs = [[KINDS[each.kind].job(each, scope, scratch)] for each in group]
+                jobs = [
+                    [KINDS[each.kind].job(each, scope, scratch, limits.seconds)] for each in group
+                ]
                 try:
                     for done in Pool(server, limits).run(jobs, single_use=True):
                         advance()
@@ -88,7 +94,10 @@ def _assemble(done: Done) -> Traced:
     for mode in job.modes:
         note = by_mode.get(mode, Progress())
         modes[mode] = note.recording or Recording(error=error)
-        graphs[mode] = note.graph or note.error or "it was turned off"
+        graphs[mode] = note.graph or note.error or _OFF
     trace = replace(built.head or Trace(job.target.name, {}), modes=modes)
-    trace = KINDS[job.target.kind].finished(trace, job.target)
-    return Traced(trace, graphs, built.error if built.bad_input else None)
+    kind, versions = KINDS[job.target.kind], tuple(trace.versions.items())
+    blueprint = Blueprint(built.part or job, kind.is_users_code, versions, bool(built.part))
+    obstacle = kind.not_live or error or (not job.scope.whole_model and _OFF)
+    bad_input = built.error if built.bad_input else None
+    return Traced(kind.finished(trace, job.target), graphs, bad_input, obstacle or blueprint)

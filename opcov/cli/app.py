@@ -10,6 +10,7 @@ import typer
 from opcov import __version__
 from opcov.backends.descriptors import BUILT_IN
 from opcov.cli import flags
+from opcov.cli.check_flags import check, run
 from opcov.cli.gate_flags import gate
 from opcov.errors import OpcovError, printable
 from opcov.records.options import TIMEOUT, TRACE_TIMEOUT
@@ -42,43 +43,9 @@ def _root(
     """Find the operators that stop real models on a PyTorch backend, and which to fix first."""
 
 
-@app.command()
-def check(
-    context: typer.Context,
-    targets: flags.Targets = None,
-    backend: flags.Backends = None,
-    mode: flags.Modes = None,
-    dtype: flags.Dtype = None,
-    out: flags.Out = flags.OUT,
-    as_json: flags.Json = False,
-    op: flags.Ops = None,
-    probe: flags.Probe = False,
-    x64: flags.X64 = False,
-    matmul_precision: flags.MatmulPrecision = None,
-    imports: flags.Imports = None,
-    whole_model: Annotated[bool, typer.Option(help="Also replay each model as a whole.")] = True,
-    guides: flags.Guides = True,
-    weights: flags.Weights = None,
-    xla_source: flags.XlaSource = None,
-    pretrained: flags.Pretrained = False,
-    samples: flags.Samples = None,
-    torchbench: flags.Torchbench = None,
-    torchbench_python: flags.TorchbenchPython = None,
-    full_size: flags.FullSize = False,
-    cache: flags.Cache = True,
-    shard: flags.Shard = None,
-    scheduler: flags.Scheduler = None,
-    workers: flags.Workers = None,
-    timeout: flags.Timeout = TIMEOUT,
-    trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
-    memory: flags.Memory = None,
-) -> None:
-    """Check every call of some models on a backend, and rank what blocks them."""
-    from opcov.cli import commands
-
-    commands.check(context, targets or [], out, as_json, weights, xla_source)
-
-
+app.command()(check)
+# Whatever follows the script is the script's.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(gate)
 
 

@@ -2,21 +2,25 @@
 
 import json
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from opcov.backends.xla_source import XlaSource
-from opcov.checking.bench import bench
+from opcov.checking.bench import Models, bench
 from opcov.checking.tracing import refuse_bad_input
 from opcov.cli import flags
-from opcov.errors import OpcovError, printable
+from opcov.errors import OpcovError, printable, suggestion
 from opcov.formats.files import file_stem, prepare_folder, write_atomically
 from opcov.formats.runfile import encode_run
 from opcov.formats.tracefile import write_trace
 from opcov.formats.weights import read_weights
 from opcov.pipeline import run_check
+from opcov.records.modes import in_order, program_modes
 from opcov.records.options import Scope, Sources, parse_shard
+from opcov.records.run import RunRecord
 from opcov.reports import coverage as coverage_report
 from opcov.reports import ledger
 from opcov.reports.tables import to_csv
@@ -28,44 +32,69 @@ from opcov.run import Run
 from opcov.runtime.environments import resolve_backends
 from opcov.runtime.resources import Resources
 from opcov.tracers import targets
+from opcov.tracers.kinds import Script
+from opcov.tracers.messages import Target
 
 
-def check(
+def check(context: typer.Context, texts: list[str]) -> None:
+    scope, _, sources = _options(context)
+    _check(context, scope, lambda: targets.resolve(texts, sources))
+
+
+def run_script(context: typer.Context, script: Path, arguments: list[str]) -> None:
+    if not script.is_file():
+        hint = suggestion(str(script), map(str, script.parent.glob("*.py")))
+        raise OpcovError(f"{script} is not a file.{hint} Give the path of a Python script.")
+    target = Target(script.stem, Script.name, str(script.resolve()), arguments=tuple(arguments))
+    scope, is_default = flags.scope_of(context), not context.params["mode"]
+    scope = replace(scope, modes=program_modes(trains=True)) if is_default else scope
+    _check(context, scope, lambda: [target], only_traced_modes=is_default)
+
+
+def _check(
     context: typer.Context,
-    texts: list[str],
-    out: Path,
-    as_json: bool,
-    weights: Path | None,
-    xla_checkout: Path | None,
+    scope: Scope,
+    find: Callable[[], Models],
+    only_traced_modes: bool = False,
 ) -> None:
-    scope, resources, sources = _options(context)
-    shard, guides = parse_shard(context.params["shard"]), context.params["guides"]
-    specs = resolve_backends(context.params["backend"], bool(resources.scheduler))
-    models = targets.resolve(texts, sources)
-    weighting = read_weights(weights, map(targets.name_of, models)) if weights else None
-    xla_source = XlaSource(xla_checkout) if xla_checkout else None
+    given, (_, resources, sources) = context.params, _options(context)
+    shard, out = parse_shard(given.get("shard")), Path(given["out"])
+    specs = resolve_backends(given["backend"], bool(resources.scheduler))
+    models = find()
+    names = list(map(targets.name_of, models))
+    weights = read_weights(Path(given["weights"]), names) if given["weights"] else None
+    xla_source = XlaSource(Path(given["xla_source"])) if given["xla_source"] else None
     prepare_folder(out)
     run, bad_inputs = run_check(
-        models, specs, scope, resources, sources, guides=guides, shard=shard
+        models, specs, scope, resources, sources, guides=given["guides"], shard=shard
     )
-    run = with_rankings(run, weighting) if weighting else run
+    run = _in_traced_modes(run) if only_traced_modes else run
+    run = with_rankings(run, weights) if weights else run
     run = with_sources(run, xla_source.locate) if xla_source else run
     try:
         Run(run).save(out)
     finally:
-        if as_json:
+        if given["as_json"]:
             print(encode_run(run, briefly=True).decode(), end="")
             print_backends(run.backends)
         else:
             print_summary(run)
-    if not as_json:
+    if not given["as_json"]:
         print_next_steps(run, out)
     if bad_inputs:
         raise OpcovError(bad_inputs[0])
     # A shard may hold no model, or only such as have no trace.
-    if not shard and all(row.verdict == "unchecked" for row in run.verdicts):
+    ran_live = any(row.evidence == "live" for row in run.models)
+    if not (shard or ran_live) and all(row.verdict == "unchecked" for row in run.verdicts):
         first = run.models[0]
         raise OpcovError(f"Nothing could be checked. {first.model}: {first.reason}")
+
+
+def _in_traced_modes(run: RunRecord) -> RunRecord:
+    """A script that does not train is not `untraced` in a mode that nobody asked for."""
+    modes = in_order({row.mode for row in run.models if row.status != "untraced"}) or run.modes[:1]
+    models = tuple(row for row in run.models if row.mode in modes)
+    return replace(run, modes=modes, options=replace(run.options, modes=modes), models=models)
 
 
 def _options(context: typer.Context) -> tuple[Scope, Resources, Sources]:

@@ -41,8 +41,14 @@ def decode_run(content: bytes, origin: str) -> RunRecord:
         raise OpcovError(f"{origin} is damaged or is not a run ({problem}). Check again.")
     if run is None:
         raise OpcovError(f"{origin} was written by a newer opcov. Upgrade to read it.")
-    # Older files have the modes at the top alone.
-    return replace(run, options=replace(run.options, modes=run.modes))
+    # Older files have the modes at the top alone, and say of a replay only how it ended.
+    models = (
+        replace(row, evidence="replay")
+        if row.evidence == "calls" and row.whole_model != "not_run"
+        else row
+        for row in run.models
+    )
+    return replace(run, options=replace(run.options, modes=run.modes), models=tuple(models))
 
 
 def _contradictions(run: RunRecord) -> Iterator[str]:

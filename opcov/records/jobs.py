@@ -4,10 +4,8 @@ A job's `handler` names the function that a worker calls with its Backend and th
 """
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from opcov.records.cases import Case
-from opcov.records.modes import DEFAULT_MODES, MODES, Mode
 from opcov.records.traces import Site
 from opcov.records.verdicts import Lowering, State, Verdict
 
@@ -96,13 +94,3 @@ class Table:
     core: tuple[str, ...]
     support: dict[str, str]
     lowerings: tuple[Lowering, ...]
-
-
-@dataclass(frozen=True)
-class GraphJob:
-    handler = "opcov.worker.replay.check:run_replay"
-    path: Path
-    # Cases and steps that are known to fail, and so run on the CPU.
-    bad_cases: frozenset[str]
-    bad_steps: frozenset[int] = frozenset()
-    mode: Mode = MODES[DEFAULT_MODES[0]]

@@ -37,6 +37,14 @@ def recordings_for(names: Iterable[str]) -> tuple[str, ...]:
     return in_order({MODES[name].recording for name in names})
 
 
+def program_modes(trains: bool) -> tuple[str, ...]:
+    """The default for a script, which has no one module to export."""
+    wanted = (
+        m for m in _TABLE if (m.is_default and not m.exports) or (m.differentiates and trains)
+    )
+    return tuple(mode.name for mode in wanted)
+
+
 def parse_modes(texts: Iterable[str]) -> tuple[str, ...]:
     """Modes in their usual order, from texts such as `export,eager`. None at all: the default."""
     names = [name for text in texts for name in text.lower().replace(",", " ").split()]

@@ -110,3 +110,12 @@ class WholeModel:
     result: Result
     reason: str | None = None
     findings: tuple[Finding, ...] = ()
+    evidence: Basis = "calls"
+    routes: tuple[RouteResult, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
+    # Failing cases that block nothing, since the real program does not meet their fault.
+    excused: frozenset[str] = frozenset()
+    # The real program's results were compared, which covers the calls that could not be.
+    is_conclusive: bool = False
+    # The check began and did not end.
+    stopped: bool = False

@@ -82,13 +82,22 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> ModelRow:
     failures, gaps, fallbacks = list[_Failure](), list(recording.gaps), Counter[str]()
     for use, verdict in judged:
         op = use.case.call.op
-        failures += (_Failure(c, op, use.case.id, use.count, use.sites) for c in verdict.causes)
+        causes = () if use.case.id in whole.excused else verdict.causes
+        failures += (_Failure(cause, op, use.case.id, use.count, use.sites) for cause in causes)
         gaps += [f"{op}: {verdict.detail}"] * (verdict.outcome == "unchecked")
         fallbacks.update(dict.fromkeys(verdict.fallbacks, use.count))
     failures += [_Failure(f.cause, f.op, None, 1, (f.site,)) for f in whole.findings]
-    if recording.error:
+    error = None if whole.evidence == "live" else recording.error
+    if whole.is_conclusive:
+        # Whatever could not be checked alone has been run as part of the real program.
+        gaps = []
+    elif recording.error and not error:
+        gaps.append(f"its calls: {recording.error}")
+    if error:
         whole = WholeModel("not_run", "there is no trace")
-    elif not judged:
+    elif whole.stopped:
+        gaps.append(f"the whole model: {whole.reason}")
+    elif not (judged or whole.evidence == "live"):
         gaps.append("the model makes no call on the backend")
     unchecked = tuple(dict.fromkeys(gaps))
     more = f" (and {len(unchecked) - 1} more)" if len(unchecked) > 1 else ""
@@ -97,8 +106,8 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> ModelRow:
         model=trace.model,
         backend=checked.info.name,
         mode=mode,
-        status=status_of(not recording.error, blockers, unchecked),
-        reason=recording.error or (f"not checked: {unchecked[0]}{more}" if unchecked else None),
+        status=status_of(not error, blockers, unchecked),
+        reason=error or (f"not checked: {unchecked[0]}{more}" if unchecked else None),
         whole_model=whole.result,
         whole_model_reason=whole.reason,
         blockers=blockers,
@@ -107,6 +116,10 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> ModelRow:
         approximate=trace.approximate,
         reduced=sum(verdict.reduced is not None for _, verdict in judged),
         verdicts=dict(sorted(Counter(verdict.outcome for _, verdict in judged).items())),
+        evidence=whole.evidence,
+        left_out=recording.left_out,
+        live=whole.routes,
+        hazards=whole.hazards,
     )
 
 

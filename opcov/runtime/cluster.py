@@ -17,9 +17,10 @@ from typing import Any
 from opcov.errors import OpcovError, one_line
 from opcov.formats.files import scratch_folder
 from opcov.records.backends import BackendInfo
-from opcov.records.jobs import GraphJob, Survey
+from opcov.records.jobs import Survey
 from opcov.records.options import Scope
 from opcov.records.verdicts import WholeModel
+from opcov.records.wholes import GraphJob
 from opcov.runtime.environments import resolve_backend
 from opcov.runtime.local import LocalWorkers
 from opcov.runtime.pool import Done, StartError

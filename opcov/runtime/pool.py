@@ -71,7 +71,7 @@ class Done:
 
     @property
     def last_stage(self) -> Stage:
-        return self.notes[-1] if self.notes else Stage()
+        return next((note for note in reversed(self.notes) if isinstance(note, Stage)), Stage())
 
 
 class Workers(Protocol):
@@ -271,7 +271,7 @@ class Pool:
                 if worker.batch:
                     pending[tag and tag(done.job)].appendleft(worker.batch)
                 if not isinstance(result, Lost):
-                    self._release(worker, single_use)
+                    self._release(worker, single_use or getattr(done.job, "spoils_worker", False))
                 yield done
                 break
 
@@ -319,11 +319,13 @@ class Pool:
         if time.monotonic() - worker.weighed_at < _POLL_SECONDS / 2:
             return False, None
         worker.weighed_at = time.monotonic()
+        latest = worker.notes[-1] if worker.notes else None
+        seconds = getattr(latest, "patience", None) or self.limits.seconds
         if worker.memory() > self.limits.memory_bytes:
             limit = self.limits.memory_bytes / 2**30
             lost = Lost("memory", f"went over the memory limit of {limit:.1f} GiB")
-        elif time.monotonic() - worker.heard_at > self.limits.seconds:
-            lost = Lost("timeout", f"gave no answer in {self.limits.seconds:g} s")
+        elif time.monotonic() - worker.heard_at > seconds:
+            lost = Lost("timeout", f"gave no answer in {seconds:g} s")
         else:
             return False, None
         self._server.reap(worker)

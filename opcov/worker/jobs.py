@@ -17,7 +17,8 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 from opcov.backends.base import Adapter
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.guidance import ExplainJob
-from opcov.records.jobs import CaseJob, GraphJob
+from opcov.records.jobs import CaseJob
+from opcov.records.wholes import GraphJob
 from opcov.worker.backend import Backend
 
 # As the user set them, before a backend adds its own.

@@ -25,6 +25,8 @@ def test_an_edit_to_any_file_of_the_judge_empties_the_cache(tmp_path, monkeypatc
     monkeypatch.setattr("opcov.worker.survey._paths", tuple)
     adapter = Adapter("device:cpu", Settings())
     adapter.start()
+    # Listing all of torch's files for each edit would take a minute.
+    adapter.package = shutil
 
     def is_kept_after_editing(file):
         Cache(Store(), survey(adapter, Code("", ""))).keep_verdict("case", Verdict("ok"))

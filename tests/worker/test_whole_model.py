@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from helpers import cpu_backend, graph_of
 
-from opcov.records.jobs import GraphJob
 from opcov.records.verdicts import FAILURES
+from opcov.records.wholes import GraphJob
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.worker.judge.verdicts import check_case
 from opcov.worker.replay.check import check_whole_model

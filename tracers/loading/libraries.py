@@ -31,7 +31,7 @@ def _library(name: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise OpcovError(f"{name} is not installed. Run `pip install {name}`.") from None
+        raise OpcovError(f"{name} is not installed. Run `pip install {name}`.") from error
 
 
 def _torchvision(name: str, pretrained: bool) -> Model:

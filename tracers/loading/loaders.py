@@ -1,7 +1,9 @@
 """Turning a target into a model and its inputs. This runs the user's code."""
 
+import copy
 import importlib
 import importlib.util
+import random
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -10,8 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
+from opcov.calls.arguments import constant
+from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError, one_line, suggestion
 from opcov.tracers.cases.maker import Detail
 from opcov.tracers.messages import Job, Target
@@ -52,14 +57,6 @@ def as_model(module: Any, args: Any, kwargs: Any = None) -> Model:
     return Model(module, tuple(args), dict(kwargs or {}))
 
 
-# What `opcov.check` was handed, in the copy of its process that traces it.
-handed: list[Model] = []
-
-
-def load_handed(job: Job) -> Model:
-    return _on_the_cpu(handed[0], job.target)
-
-
 def load_file(job: Job) -> Model:
     return _built_by(_import_file(job.target), job.target)
 
@@ -83,12 +80,14 @@ def load_program(job: Job) -> Model:
     return Model(program.graph_module, args, kwargs, program=program)
 
 
-def _on_the_cpu(model: Model, target: Target) -> Model:
-    for name, tensor in model.module.state_dict(keep_vars=True).items():
-        if isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu":
+def on_the_cpu(model: Model, name: str) -> Model:
+    state = {**dict(model.module.named_parameters()), **dict(model.module.named_buffers())}
+    inputs = (("an input", tensor) for tensor in reachable_tensors((model.args, model.kwargs)))
+    for what, tensor in (*state.items(), *inputs):
+        if tensor.device.type != "cpu":
             raise OpcovError(
-                f"{target.name} has {name} on {tensor.device}. opcov traces on the CPU: "
-                "give it the model before moving it."
+                f"{name} has {what} on {tensor.device}. opcov traces on the CPU: give it the "
+                "module and its inputs before moving them."
             )
     return model
 
@@ -112,14 +111,19 @@ def _built_by(source: ModuleType, target: Target) -> Model:
             f"{target.function}() in {target.location} must return (module, args) or "
             f"(module, args, kwargs): {error}."
         ) from None
-    return _on_the_cpu(model, target)
+    return on_the_cpu(model, target.name)
 
 
 def _import_file(target: Target) -> ModuleType:
     path = Path(target.location)
     sys.path.insert(0, str(path.parent))
     # A model in `random.py` must not replace the module of that name.
-    name = f"opcov_target_{path.stem}" if path.stem in sys.modules else path.stem
+    is_taken = getattr(sys.modules.get(path.stem, path), "__file__", str(path)) != str(path)
+    is_taken |= path.stem in sys.builtin_module_names
+    name = f"opcov_target_{path.stem}" if is_taken else path.stem
+    if name in sys.modules:
+        # Running it again would register its custom ops twice.
+        return sys.modules[name]
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec is not None
@@ -136,3 +140,27 @@ def _import_module(target: Target) -> ModuleType:
         if not f"{target.location}.".startswith(f"{error.name}."):
             raise
         raise OpcovError(target.if_absent) from None
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def cast(module: torch.nn.Module, dtype: str | None) -> None:
+    for tensor in (*module.parameters(), *module.buffers()) if dtype else ():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(constant("dtype", str(dtype)))
+
+
+def fresh_inputs(inputs: Any, dtype: str | None) -> Any:
+    """A run may write to its inputs. Those in an autograd graph could not be deep-copied."""
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        wanted = constant("dtype", dtype) if dtype and tensor.is_floating_point() else tensor.dtype
+        copied = tensor.detach().to(wanted, copy=True)
+        return copied.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+    special = (tensor for tensor in reachable_tensors(inputs) if dtype or not tensor.is_leaf)
+    return copy.deepcopy(inputs, {id(tensor): fresh(tensor) for tensor in special})

@@ -1,7 +1,7 @@
 """Building a Graph while calls run on the CPU. Both tracers feed one builder."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,7 +14,9 @@ from opcov.calls import batching, operations
 from opcov.calls.arguments import BACKEND, BATCHED, CPU, Unsupported, encode, short_name, tensors_in
 from opcov.calls.graph import Graph, Step
 from opcov.calls.labels import label
+from opcov.calls.nesting import reachable_tensors
 from opcov.calls.oplog import OpLog, storage_of
+from opcov.calls.signatures import signature
 from opcov.records.cases import Call
 from opcov.records.names import base_name, without_overload
 from opcov.records.traces import Site
@@ -22,8 +24,6 @@ from opcov.tracers.recording import bulk
 
 OTHER_TRANSFORM = "calls under a torch.func transform other than vmap"
 _IN_PLACE = re.compile(r".*[^_]_|__i(and|or|xor|lshift|rshift|mod|div|pow|floordiv)__")
-# Their second result, the sequence lengths, is on the CPU wherever the data is.
-_HOST_LENGTHS = ("_pack_padded_sequence", "_pad_packed_sequence")
 
 
 class GraphBuilder:
@@ -92,6 +92,7 @@ class GraphBuilder:
             return self.record_unchecked(name, function, args, kwargs, site, str(error))
 
         step = Step(Call(name, encoded, encoded_kwargs, **_ambient_state()), site)
+        step.signature = signature(name, args, kwargs)
         step.tracked = [slot for slot, tensor in inputs.items() if tensor.requires_grad]
         log = OpLog()
         result = self._run(function, args, kwargs, log)
@@ -105,7 +106,7 @@ class GraphBuilder:
 
         def register(returned: torch.Tensor) -> torch.Tensor:
             tensor, axes = batching.unwrap(returned)
-            is_lengths = len(outputs) == 1 and base_name(name) in _HOST_LENGTHS
+            is_lengths = len(outputs) == 1 and base_name(name) in operations.HOST_LENGTHS
             if in_place and id(tensor) in slots_by_id:
                 outputs.append(self._device.get(tensor))
                 return returned
@@ -246,27 +247,3 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.device.type == "cpu"
         and not (tensor.is_quantized or tensor.is_nested)
     )
-
-
-def reachable_tensors(root: Any) -> Iterator[torch.Tensor]:
-    """Tensors in containers and in attributes, since models return all kinds of objects."""
-    seen, pending = set(), [root]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, dict):
-            pending.extend(reversed(value.values()))
-        elif isinstance(value, list | tuple):
-            pending.extend(reversed(value))
-        elif isinstance(value, torch.nn.Module) or not _is_code(value):
-            pending.extend(getattr(value, "__dict__", {}).values())
-            slots = getattr(type(value), "__slots__", ())
-            pending.extend(getattr(value, name, None) for name in slots)
-
-
-def _is_code(value: Any) -> bool:
-    return callable(value) or isinstance(value, type(torch))

@@ -1,11 +1,13 @@
 """The eager recorder: the torch calls of one CPU run, as `model.to(device)` would make them."""
 
 import contextlib
-import sys
+import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from types import FrameType
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch.autograd_function import custom_function_call
@@ -16,12 +18,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opcov.calls import batching, operations
 from opcov.calls.arguments import BACKEND, BATCHED, tensors_in
 from opcov.calls.graph import Graph, Step
+from opcov.calls.nesting import reachable_tensors
 from opcov.records.names import base_name
 from opcov.records.traces import Site
 from opcov.tracers.recording import training
-from opcov.tracers.recording.builder import OTHER_TRANSFORM, GraphBuilder, reachable_tensors
+from opcov.tracers.recording.builder import OTHER_TRANSFORM, GraphBuilder
 from opcov.tracers.recording.hidden import HiddenCalls
-from opcov.tracers.recording.sites import source_line
+from opcov.tracers.recording.sites import Frames, current_frames, source_line
 
 _SHAPE_READS = frozenset(
     ("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__")
@@ -32,10 +35,12 @@ _METADATA = frozenset(
         *("stride", "storage_offset", "is_contiguous", "element_size", "get_device", "data_ptr"),
         *("is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_inference"),
         *("is_same_size", "is_pinned", "is_shared", "has_names", "result_type", "dim_order"),
+        *("_parse_to", "_has_compatible_shallow_copy_type"),
         *("requires_grad_", "retain_grad", "_is_view", "_is_zerotensor", "_assert"),
         *("__repr__", "__format__", "__hash__", "__dir__", "_use_cudnn_rnn_flatten_weight"),
     )
 )
+_OUTERMOST = str(Path(__file__).with_name("recorders.py"))
 _COPYING_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
@@ -49,17 +54,14 @@ def record_eager(
     train: bool = False,
 ) -> Graph:
     """`placed` is what starts on the backend beside the module's state: by default, the inputs."""
-    recorder = _Recorder(module)
+    recorder = Recorder(module)
     builder = recorder.builder
     placed = reachable_tensors((args, kwargs)) if placed is None else placed
     for tensor in (*module.parameters(), *module.buffers(), *placed):
         builder.place(tensor)
     with (
         torch.set_grad_enabled(grad or train),
-        training.watching_functions(builder) if train else contextlib.nullcontext(),
-        recorder.tracking_modules(),
-        recorder.hidden_calls,
-        recorder,
+        recorder.recording(train),
     ):
         result = module(*args, **kwargs)
     if train:
@@ -67,7 +69,7 @@ def record_eager(
     return builder.finish(result, args, kwargs, module)
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         self.builder = GraphBuilder()
@@ -78,8 +80,25 @@ class _Recorder(TorchFunctionMode):
         self._strides_read: Any = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
-    def tracking_modules(self) -> Iterator[None]:
+    def recording(self, train: bool) -> Iterator[None]:
+        # Clipping works on all gradients at once only for plain tensors on the CPU or CUDA.
+        one_by_one = dict.fromkeys(("_has_foreach_support", "_device_has_foreach_support"), _never)
+        with (
+            training.watching_functions(self.builder) if train else contextlib.nullcontext(),
+            mock.patch.multiple(torch.nn.utils.clip_grad, **one_by_one),  # type: ignore[call-overload]
+            self._tracking_modules(),
+            self.hidden_calls,
+            self,
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _tracking_modules(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
         def enter(module: torch.nn.Module, args: Any) -> None:
+            if threading.get_ident() != thread:
+                self.builder.gap("calls in another thread")
             self._stack.append(self._paths.get(id(module), self._stack[-1]))
 
         def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
@@ -113,6 +132,8 @@ class _Recorder(TorchFunctionMode):
             return BATCHED if batching.unwrap(args[0])[1] else BACKEND
         if base_name(name) in ("stride", "as_strided") and args and on_device[0]:
             args = (self._as_on_backend(args[0], name), *args[1:])
+        if name == "torch.Tensor.grad.__get__" and on_device[0] and func(*args) is not None:
+            self.builder.place(func(*args))
         if self._is_metadata(name, args, kwargs):
             return func(*args, **kwargs)
         args, kwargs = _with_backend_devices(func, args, kwargs)
@@ -189,6 +210,10 @@ class _Recorder(TorchFunctionMode):
         return None
 
 
+def _never(*_: Any) -> bool:
+    return False
+
+
 def _with_backend_devices(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -221,8 +246,6 @@ class _NamedResult(tuple[Any, ...]):
         return getattr(self._result, name)
 
 
-def _frames() -> Iterator[tuple[str, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not record_eager.__code__:
-        yield frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back
+def _frames() -> Frames:
+    """Those of the model. Whoever called `opcov.check` is no part of it."""
+    return itertools.takewhile(lambda frame: frame[0] != _OUTERMOST, current_frames())

@@ -1,18 +1,15 @@
 """Recording one built model in each mode."""
 
 import contextlib
-import copy
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from opcov.calls.arguments import constant
 from opcov.calls.graph import Graph
+from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError, one_line
 from opcov.records.modes import Mode
-from opcov.tracers.loading.loaders import Model
-from opcov.tracers.recording.builder import reachable_tensors
+from opcov.tracers.loading.loaders import Model, cast, fresh_inputs
 from opcov.tracers.recording.eager import record_eager
 from opcov.tracers.recording.export import export, record_export
 from opcov.tracers.recording.training import NO_GRADIENT
@@ -21,11 +18,14 @@ from opcov.tracers.recording.training import NO_GRADIENT
 class ModelRecorder:
     def __init__(self, model: Model, dtype: str | None) -> None:
         self.model = model
-        self._dtype = dtype and constant("dtype", dtype)
-        if self._dtype:
-            for tensor in (*model.module.parameters(), *model.module.buffers()):
-                tensor.data = self._cast(tensor.data)
-        self._state = [(buffer, buffer.clone()) for buffer in model.module.buffers()]
+        self._dtype = dtype
+        cast(model.module, dtype)
+        if any(map(torch.nn.parameter.is_lazy, reachable_tensors(model.module))):
+            # A first call gives lazy layers their weights, by means that are no calls of the model.
+            args, kwargs = fresh_inputs((model.args, model.kwargs), dtype)
+            model.module(*args, **kwargs)
+        buffers = (b for b in model.module.buffers() if not torch.nn.parameter.is_lazy(b))
+        self._state = [(buffer, buffer.clone()) for buffer in buffers]
 
     def record(self, mode: Mode) -> Graph:
         model = self.model
@@ -62,19 +62,8 @@ class ModelRecorder:
                 model.module, *inputs, placed=placed, grad=model.needs_grad, train=train
             )
 
-    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor
-
     def _fresh_inputs(self) -> Any:
         """A run may write to its inputs and buffers, and each mode must start from the same."""
         for buffer, initial in self._state:
             buffer.data = initial.clone()
-        inputs = (self.model.args, self.model.kwargs)
-        return copy.deepcopy(inputs, dict(self._replacements(inputs)))
-
-    def _replacements(self, inputs: Any) -> Iterator[tuple[int, torch.Tensor]]:
-        """For inputs that change dtype, and those in an autograd graph, which cannot be copied."""
-        for tensor in reachable_tensors(inputs):
-            if self._dtype or not tensor.is_leaf:
-                fresh = self._cast(tensor.detach()).clone()
-                yield id(tensor), fresh.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        return fresh_inputs((self.model.args, self.model.kwargs), self._dtype)

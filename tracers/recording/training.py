@@ -1,6 +1,7 @@
 """Which calls of a training step are differentiated, and by which of their arguments."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ from opcov.calls.graph import Graph, lineage
 from opcov.records.names import base_name
 from opcov.tracers.recording.builder import GraphBuilder
 
+CUSTOM = "the custom backward of"
 NO_GRADIENT = "no output depends on a tensor that requires grad"
 # No gradient passes these, so what a backend does with gradients before them cannot matter.
 _DEAD_ENDS = re.compile(r"(detach|data|round|floor|ceil|trunc|sign)_?|.*_like|new_.*")
@@ -24,14 +26,15 @@ _TRANSPARENT = ("BackwardHookFunction", "_NoopSaveInputs")
 @contextlib.contextmanager
 def watching_functions(builder: GraphBuilder) -> Iterator[None]:
     """A custom backward is Python code that the recorder never sees."""
-    original = vars(torch.autograd.Function)["apply"].__func__
+    # A classmethod in some releases of torch, and inherited from C++ in others.
+    original = inspect.getattr_static(torch.autograd.Function, "apply")
 
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
         first = len(builder.graph.steps)
         tracked = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
         if tracked and torch.is_grad_enabled() and function.__name__ not in _TRANSPARENT:
-            builder.gap(f"the custom backward of {function.__name__}")
-        result = original(function, *args, **kwargs)
+            builder.gap(f"{CUSTOM} {function.__name__}")
+        result = original.__get__(None, function)(*args, **kwargs)
         for step in builder.graph.steps[first:]:
             step.tracked = []
         return result
@@ -52,7 +55,8 @@ def mark_differentiated(graph: Graph, outputs: list[int]) -> None:
     wanted_bases = {lineage(slot, parents)[-1] for slot in wanted}
     for step in reversed(graph.steps):
         call = step.call
-        written = {lineage(slot, parents)[-1] for slot in step.writes}
+        # An update of a weight starts the next step, and no gradient goes back through it.
+        written = {lineage(slot, parents)[-1] for slot in step.writes} - graph.trained
         if not (wanted.intersection(call.outputs) or written & wanted_bases):
             continue
         if call.op == operations.SET_DATA or (step.writes and call.grad != "on"):

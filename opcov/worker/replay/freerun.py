@@ -16,16 +16,10 @@ from opcov.records.jobs import Stage
 from opcov.records.verdicts import NARROWING, Cause, Finding, Lowering, Outcome
 from opcov.worker.backend import Backend
 from opcov.worker.judge.blame import NARROWING_ADVICE, NARROWING_CURE
-from opcov.worker.judge.structure import unequal
-from opcov.worker.judge.tolerance import as_real, rounding_step
+from opcov.worker.replay.drifting import drift, with_noise
 from opcov.worker.replay.lockstep import Plan
-from opcov.worker.trial import is_inexact
 
 _DOUBLES = (torch.float64, torch.complex128)
-_NOISE_STEPS = 2
-# The run fails when its RMS error is over this share of the values plus so many times the noise's.
-_RELATIVE = 1e-3
-_NOISE_FACTOR = 32
 
 
 class _Diverged(Exception):
@@ -138,40 +132,3 @@ class FreeRun:
 
     def _send(self, slot: int) -> None:
         self._device[slot] = self._backend.upload(self._plain[slot], slot, self._graph)
-
-
-def with_noise(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    if not is_inexact(tensor):
-        return tensor
-    size = _NOISE_STEPS * rounding_step(tensor.dtype)
-    factors = torch.empty(tensor.shape, dtype=tensor.real.dtype)
-    moved = tensor * factors.uniform_(1 - size, 1 + size, generator=generator)
-    return moved if moved.sum().isfinite() else moved.where(moved.isfinite(), tensor)
-
-
-def drift(
-    plain: torch.Tensor,
-    noisy: torch.Tensor,
-    observed: torch.Tensor,
-    slack: float = 1,
-    floor: float = 0,
-) -> str | None:
-    if observed.shape != plain.shape:
-        return f"expected shape {tuple(plain.shape)}, observed {tuple(observed.shape)}"
-    if not is_inexact(plain):
-        differing = int(unequal(plain, observed).sum())
-        return f"{differing} of {plain.numel()} elements differ" if differing else None
-    plain, noisy, observed = as_real(plain), as_real(noisy), as_real(observed)
-    finite = plain.isfinite() & noisy.isfinite()
-    size, noise, error = (
-        float(values[finite].norm()) for values in (plain, noisy - plain, observed - plain)
-    )
-    if (
-        error
-        <= slack * _RELATIVE * size
-        + _NOISE_FACTOR * noise
-        + floor
-        + torch.finfo(torch.float32).tiny
-    ):
-        return None
-    return f"its result is off by {error:.2g} on a norm of {size:.2g}"

@@ -27,14 +27,9 @@ from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
 from opcov.worker.judge.differentiation import DERIVATIVE, KINK
 from opcov.worker.judge.verdicts import check_gradient
-from opcov.worker.replay.freerun import drift, with_noise
+from opcov.worker.replay.drifting import GRADIENT_SLACK, NEGLIGIBLE, drift, with_noise
 from opcov.worker.replay.lockstep import Plan
 from opcov.worker.trial import Trial
-
-# A rounding error that flips one ReLU changes a gradient by far more than it changes an output.
-_GRADIENT_SLACK = 10
-# A gradient this far below the largest is zero but for rounding, as for a bias before a norm.
-_NEGLIGIBLE = 1e-5
 
 
 @dataclass
@@ -50,27 +45,41 @@ class _Program:
 
 
 def check_as_program(backend: Backend, graph: Graph, plan: Plan, mode: Mode) -> list[Finding]:
-    if not (
-        mode.compiles or mode.differentiates or (mode.exports and backend.adapter.export_route)
-    ):
-        return []
     backend.position = Stage(op=f"the program of {mode.name} mode")
     check = _Check(backend, graph, plan, mode)
     finding = check.run()
     if finding is None or not mode.differentiates:
         return [finding] if finding else []
     # The model's real values may hold kinks and faults that its cases' values did not.
-    findings = list(check.each_gradient())
+    findings = list(gradient_findings(backend, graph, check.cut))
     return [*findings, *filter(None, [check.run()])]
+
+
+def gradient_findings(backend: Backend, graph: Graph, cut: set[int]) -> Iterator[Finding]:
+    """Judge each call's gradient on the model's real values, and add those that differ to `cut`."""
+    values: dict[int, torch.Tensor] = {}
+    for index, step, _ in graph.walk(values):
+        call = step.call
+        if call.wrt and index not in cut:
+            backend.position = Stage(op=call.op, site=step.site)
+            host = frozenset(graph.host.intersection(call.inputs))
+            with contextlib.suppress(Uncheckable):
+                trial = Trial(call, {slot: values[slot] for slot in call.inputs}, (), host)
+                verdict = check_gradient(backend, trial)
+                yield from (Finding(cause, call.op, step.site) for cause in verdict.causes)
+                if verdict.outcome != "ok" or {KINK, DERIVATIVE} & set(verdict.notes):
+                    cut.add(index)
+        if step.unchecked is None:
+            run_on_cpu(call, values, index)
 
 
 class _Check:
     def __init__(self, backend: Backend, graph: Graph, plan: Plan, mode: Mode) -> None:
         self._backend, self._graph, self._plan, self._mode = backend, graph, plan, mode
-        self._cut = set(plan.pinned)
+        self.cut = set(plan.pinned)
 
     def run(self) -> Finding | None:
-        program = _Cutter(self._graph, self._plan, self._cut, self._mode, self._devices()).build()
+        program = _Cutter(self._graph, self._plan, self.cut, self._mode, self._devices()).build()
         if not program.makers or (self._mode.differentiates and not program.trained):
             return None
         generator = torch.Generator().manual_seed(0)
@@ -79,6 +88,7 @@ class _Check:
         run = self._route(program)
         adapter, name = self._backend.adapter, self._name()
         self._backend.announce(Lowering(f"program:{name}", name))
+        evidence = Evidence()
         try:
             given = [
                 t.clone() if at in program.host else adapter.upload(t)
@@ -91,23 +101,6 @@ class _Check:
         finally:
             self._backend.announce(None)
         return self._compare(program, plain, noisy, observed)
-
-    def each_gradient(self) -> Iterator[Finding]:
-        """Judge each call's gradient on the model's real values, and cut out those that differ."""
-        values: dict[int, torch.Tensor] = {}
-        for index, step, _ in self._graph.walk(values):
-            call = step.call
-            if call.wrt and index not in self._cut:
-                self._backend.position = Stage(op=call.op, site=step.site)
-                host = frozenset(self._graph.host.intersection(call.inputs))
-                with contextlib.suppress(Uncheckable):
-                    trial = Trial(call, {slot: values[slot] for slot in call.inputs}, (), host)
-                    verdict = check_gradient(self._backend, trial)
-                    yield from (Finding(cause, call.op, step.site) for cause in verdict.causes)
-                    if verdict.outcome != "ok" or {KINK, DERIVATIVE} & set(verdict.notes):
-                        self._cut.add(index)
-            if step.unchecked is None:
-                run_on_cpu(call, values, index)
 
     def _devices(self) -> Devices:
         return {} if self._mode.exports else {"backend": self._backend.adapter.device}
@@ -153,7 +146,7 @@ class _Check:
         is_train = self._mode.differentiates
         steps = list(program.trained.values()) if is_train else program.makers
         sizes = (float(tensor.nan_to_num(0, 0, 0).norm()) for tensor in runs[0] if is_train)
-        floor, slack = _NEGLIGIBLE * max(sizes, default=0), _GRADIENT_SLACK if is_train else 1
+        floor, slack = NEGLIGIBLE * max(sizes, default=0), GRADIENT_SLACK if is_train else 1
         # An error starts at the first wrong output, and at the last wrong gradient.
         rows = sorted(zip(steps, *runs, strict=True), key=lambda row: row[0], reverse=is_train)
         for index, plain, noisy, observed in rows:

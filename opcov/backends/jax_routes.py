@@ -1,0 +1,77 @@
+"""The ways in which users run a whole module on torchax and torch_xla2."""
+
+import importlib
+from typing import Any
+
+import jax
+import torch
+
+from opcov.backends import jax_speed
+from opcov.backends.base import Adapter
+from opcov.backends.routes import (
+    BACKWARD,
+    Caller,
+    Gradients,
+    Inputs,
+    Objective,
+    Route,
+    Routes,
+    by_call,
+)
+from opcov.calls.nesting import reachable_tensors, with_tensors
+
+
+class JaxRoutes(Routes):
+    can_move = True
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self.device = adapter.device.type
+        self._interop = importlib.import_module(f"{adapter.package.__name__}.interop")
+
+    def move(self, module: torch.nn.Module) -> None:
+        with jax_speed.placing_without_compiling():
+            super().move(module)
+
+    def training(self) -> list[Route]:
+        return [Route("jax_value_and_grad", self._by_transform), BACKWARD]
+
+    def compiled(self) -> Route:
+        package = self.adapter.package
+        return Route(
+            f"{package.__name__}.compile",
+            lambda module, objective: by_call(package.compile(module), objective),
+        )
+
+    def _by_transform(self, module: torch.nn.Module, objective: Objective) -> Caller:
+        def step(inputs: Inputs) -> tuple[Any, Gradients]:
+            variables = objective.variables(module, inputs)
+            distinct = list({id(tensor): tensor for tensor in variables.values()}.values())
+            buffers, traced = dict(module.named_buffers()), list[Any]()
+
+            def loss(weights: list[torch.Tensor], state: dict[str, torch.Tensor]) -> Any:
+                pairs = list(zip(distinct, weights, strict=True))
+                new = {id(old): weight for old, weight in pairs}
+                parameters = {n: new[id(p)] for n, p in module.named_parameters() if id(p) in new}
+                given, tensors = with_tensors(inputs, pairs), parameters | state
+                result = torch.func.functional_call(module, tensors, *given)
+                # The result and the buffers leave the transform as further values.
+                traced[:] = result, {name: tensors[name] for name in state}
+                return objective.loss(result), self._owned(traced)
+
+            # This is `jax_value_and_grad`, which torch_xla2 lacks.
+            transform = self._interop.wrap_jax_jit(loss, jax.value_and_grad, {"has_aux": True})
+            with torch.enable_grad():
+                (_, values), gradients = transform(distinct, buffers)
+            pairs = zip(self._owned(traced), values, strict=True)
+            result, state = with_tensors(traced, pairs)
+            for name, buffer in state.items():
+                owner, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(owner), attribute, buffer)
+            by_id = dict(zip(map(id, distinct), gradients, strict=True))
+            return result, {name: by_id[id(tensor)] for name, tensor in variables.items()}
+
+        return step
+
+    def _owned(self, value: Any) -> list[torch.Tensor]:
+        return list(filter(self.adapter.owns, reachable_tensors(value)))

@@ -1,0 +1,64 @@
+"""The job of checking one whole model in one mode, and what a worker says while it does."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opcov.records.modes import DEFAULT_MODES, MODES, Mode
+from opcov.records.traces import Site
+from opcov.records.verdicts import Cause, Finding, Lowering, Outcome
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How a backend's interpreter builds a target for itself."""
+
+    # The tracing job, which names the loader.
+    job: Any
+    # A library's model is copied. The user's may hold closures, and so is built anew each time.
+    is_users_code: bool
+    # The libraries that it was traced with.
+    versions: tuple[tuple[str, str], ...] = ()
+    # It is one module of a larger program, whose other calls it says nothing about.
+    is_part: bool = False
+
+
+@dataclass(frozen=True)
+class GraphJob:
+    handler = "opcov.worker.whole:check_whole"
+
+    # None when the calls could not be recorded, though the model may still run.
+    path: Path | None
+    # Cases and steps that fail or are unchecked, and so run on the CPU.
+    bad_cases: frozenset[str]
+    bad_steps: frozenset[int] = frozenset()
+    mode: Mode = MODES[DEFAULT_MODES[0]]
+    # The cases that fail. Some of them raise or misplace their result, which a run that passes
+    # disproves, and some take the worker down.
+    failing: frozenset[str] = frozenset()
+    loud: frozenset[str] = frozenset()
+    fatal: frozenset[str] = frozenset()
+    # Or why there is to be no live run.
+    blueprint: Blueprint | str = "there is only its graph"
+
+    @property
+    def spoils_worker(self) -> bool:
+        """The user's code may change anything, which later verdicts must not depend on."""
+        return isinstance(self.blueprint, Blueprint) and self.blueprint.is_users_code
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A live run's sign of life."""
+
+    route: str
+    # While the backend runs, where the model has got to. None while the CPU does.
+    site: str | None = None
+    # How long the next sign may take, where that is not the time for one call.
+    patience: float | None = None
+
+
+def program_finding(name: str, site: str, outcome: Outcome, detail: str, advice: str) -> Finding:
+    """A fault of the running module that no call explains. Its source is the user's line."""
+    lowering = Lowering(f"program:{name}:{site}", name, site or None, "program")
+    return Finding(Cause(lowering, outcome, detail, advice), name, Site(source=site))

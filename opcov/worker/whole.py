@@ -1,0 +1,45 @@
+"""One whole model in one mode: live where that can be, and otherwise replayed."""
+
+import pkgutil
+from dataclasses import replace
+
+from opcov.backends.routes import Routes
+from opcov.calls.graph import Graph
+from opcov.records.verdicts import RouteResult, WholeModel
+from opcov.records.wholes import Blueprint, GraphJob
+from opcov.worker.backend import Backend
+from opcov.worker.live.check import LiveRun
+from opcov.worker.live.subject import Unavailable
+from opcov.worker.replay.check import check_whole_model
+from opcov.worker.replay.hazards import hazards_of
+
+
+def check_whole(backend: Backend, job: GraphJob) -> WholeModel:
+    graph = Graph.load(job.path) if job.path else Graph()
+    if job.mode.exports:
+        return check_whole_model(backend, graph, job)
+    routes: Routes = pkgutil.resolve_name(backend.adapter.routes)(backend.adapter)
+    try:
+        if isinstance(job.blueprint, str):
+            raise Unavailable(job.blueprint)
+        if not routes.can_move:
+            raise Unavailable("the backend's adapter does not say how to move a module")
+        live = LiveRun(backend, graph, job, routes).check()
+    except Unavailable as why:
+        skipped = (RouteResult(route.name, "not_run", str(why)) for route in routes.of(job.mode))
+        whole = _replayed(backend, graph, job) if job.path else WholeModel("not_run", str(why))
+        return replace(whole, routes=tuple(skipped))
+    if not job.blueprint.is_part:
+        return live
+    # The rest of the program ran only on the CPU, so the live run excuses and covers nothing.
+    rest = _replayed(backend, graph, job)
+    findings = tuple(dict.fromkeys(rest.findings + live.findings))
+    result = "failed" if findings else rest.result
+    return replace(rest, result=result, findings=findings, routes=live.routes)
+
+
+def _replayed(backend: Backend, graph: Graph, job: GraphJob) -> WholeModel:
+    if isinstance(job.blueprint, Blueprint) and job.blueprint.is_part:
+        # Several steps of training are not one function to compile or differentiate.
+        job = replace(job, mode=replace(job.mode, compiles=False, differentiates=False))
+    return replace(check_whole_model(backend, graph, job), hazards=tuple(hazards_of(graph)))

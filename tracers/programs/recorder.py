@@ -1,0 +1,142 @@
+"""The eager recorder, for a program that moves nothing or moves things to CUDA.
+
+A module that is called is on the backend, and so are its inputs, whatever has a gradient, and
+whatever meets one of these in a call. Loading data, saving and moving modules stay on the host.
+"""
+
+import contextlib
+import functools
+import io
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import dataloader
+
+from opcov.calls import operations
+from opcov.calls.arguments import tensors_in
+from opcov.calls.nesting import reachable_tensors
+from opcov.errors import OpcovError
+from opcov.tracers.loading.handed import pack
+from opcov.tracers.loading.loaders import Model
+from opcov.tracers.programs.captured import Captured
+from opcov.tracers.recording.eager import Recorder
+
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# The lengths of packed sequences belong on the CPU.
+_TAKES_LENGTHS = re.compile(r".*(_sequence|lstm|gru|rnn_tanh|rnn_relu)")
+_ON_THE_HOST = (
+    (dataloader.DataLoader, "__iter__"),
+    (dataloader._BaseDataLoaderIter, "__next__"),
+    (torch.nn.Module, "_apply"),
+    (torch.nn.Module, "state_dict"),
+    (torch, "save"),
+    (torch, "load"),
+)
+
+
+class ProgramRecorder(Recorder):
+    def __init__(self) -> None:
+        super().__init__(torch.nn.Module())
+        self.captured = Captured(self.builder.graph)
+        # Calls of an outermost module, backward passes and steps of an optimizer.
+        self.steps = 0
+        # The kinds of call so far. Sizes and numbers may change for ever, and do not count.
+        self.kinds: set[object] = set()
+        self._is_paused = False
+        self._module = 0
+        self._largest = -1
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for owner, name in _ON_THE_HOST:
+                stack.enter_context(
+                    mock.patch.object(owner, name, self._pausing(getattr(owner, name)))
+                )
+            stack.enter_context(
+                torch.nn.modules.module.register_module_forward_pre_hook(self._enter)
+            )
+            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self.count_step()))
+            stack.enter_context(torch._dynamo.config.patch(disable=True))
+            stack.enter_context(self.recording(train=True))
+            yield
+
+    def count_step(self) -> None:
+        self.steps += 1
+
+    def handle(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._is_paused:
+            return func(*args, **kwargs)
+        name, before = operations.name_of(func), len(self.builder.graph.steps)
+        if func in _BACKWARD:
+            self.captured.losses += self.builder.slots_of(args[0])
+            self.count_step()
+            return self._pausing(func)(*args, **kwargs)
+        if name.startswith("profiler."):
+            return func(*args, **kwargs)
+        if not (self._is_metadata(name, args, kwargs) or name.startswith("torch.nn.init.")):
+            self._place_together(name, tensors_in((args, kwargs)))
+        result = super().handle(func, args, kwargs)
+        for step in self.builder.graph.steps[before:]:
+            self.kinds.add((step.call.op, step.site, self._module))
+        return result
+
+    def _handle_hidden(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.handle(op, args, kwargs) if tensors_in((args, kwargs)) else op(*args, **kwargs)
+
+    def _place_together(self, name: str, tensors: list[torch.Tensor]) -> None:
+        tracked = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+        if not (tracked or any(map(self.is_on_device, tensors))):
+            return
+        for tensor in tensors:
+            is_lengths = _TAKES_LENGTHS.fullmatch(name) and not tensor.is_floating_point()
+            if tensor.requires_grad or (tensor.dim() and not is_lengths):
+                self.builder.place(tensor)
+
+    def _enter(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        if self._is_paused or len(self._stack) > 1:
+            return
+        self._paths |= {id(child): path for path, child in module.named_modules()}
+        self._pausing(self._adopt)(module, args)
+        self.count_step()
+
+    def _adopt(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        weights = [p for p in module.parameters() if not torch.nn.parameter.is_lazy(p)]
+        packed = {id(arg.batch_sizes) for arg in args if hasattr(arg, "batch_sizes")}
+        for tensor in (*weights, *module.buffers(), *reachable_tensors(args)):
+            if id(tensor) not in packed:
+                self.builder.place(tensor)
+        # A loss may be made anew for each step.
+        self._module = id(module) if weights else self._module
+        if weights and (size := sum(map(torch.numel, weights))) > self._largest:
+            self._largest, file = size, io.BytesIO()
+            try:
+                pack(Model(module, args, _keywords_of_the_call(module)), file)
+                self.captured.module = file.getvalue()
+            except OpcovError as error:
+                self.captured.module = str(error)
+
+    def _pausing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def paused(*args: Any, **kwargs: Any) -> Any:
+            before, self._is_paused = self._is_paused, True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._is_paused = before
+
+        return paused
+
+
+def _keywords_of_the_call(module: torch.nn.Module) -> dict[str, Any]:
+    """A hook on all modules is not told the keywords, but the frame that calls it holds them."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    calls = (frame.f_locals for frame in frames if frame.f_code.co_name == "_call_impl")
+    return next((dict(found["kwargs"]) for found in calls if found.get("self") is module), {})
