@@ -1,70 +1,71 @@
-"""Compare opcov's eager status with running each live model on the backend.
+"""Compare opcov's statuses with plain scripts that run each model on the backend.
 
-    python benchmarks/agreement.py [--backend torch_xla] [TARGET...]
+    python benchmarks/agreement.py FOLDER [--only GLOB]
 
-Both sides get the same weights and inputs. The live side is `live.py`, which uses no opcov.
+The plain side is `live.py`, which uses no opcov. Results are kept in FOLDER, so a run that was cut
+off goes on where it was. `--only` matches names such as `torchax-train-idioms`.
 """
 
 import argparse
+import fnmatch
 import functools
 import json
 import os
 import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-import torch
+import idioms
+from measuring import opcov
 
-from opcov.pipeline import run_check
-from opcov.records.options import Scope, Sources
 from opcov.runtime.environments import BackendSpec, resolve_backend
-from opcov.runtime.resources import Resources
-from opcov.tracers.loading.libraries import library_model
-from opcov.tracers.messages import Target
-from opcov.tracers.targets import resolve
 
-MODELS = """
-    torchvision:resnet18 torchvision:alexnet torchvision:squeezenet1_1 torchvision:mobilenet_v2
-    torchvision:shufflenet_v2_x0_5 torchvision:efficientnet_b0 torchvision:regnet_y_400mf
-    torchvision:convnext_tiny torchvision:swin_t torchvision:lraspp_mobilenet_v3_large
-    torchvision:ssdlite320_mobilenet_v3_large
-    timm:deit_tiny_distilled_patch16_224 timm:mobilevit_xxs timm:poolformer_s12 timm:levit_128s
-    timm:xcit_nano_12_p16_224 timm:mixer_s32_224 timm:edgenext_xx_small timm:resnest14d
-    hf:distilbert hf:electra hf:opt hf:deberta hf:segformer hf:distilbert/distilgpt2
-    hf:google-t5/t5-small hf:facebook/dinov2-small hf:facebook/wav2vec2-base-960h
-"""
-_LIVE_SECONDS = 900
+ROOT = Path(__file__).parent.parent
+BACKENDS = ("torchax", "torch_xla")
+LIBRARY_MODELS = {
+    "eager": "torchvision:squeezenet1_1 torchvision:shufflenet_v2_x0_5 timm:test_efficientnet "
+    "timm:test_convnext timm:test_nfnet hf:electra hf:segformer",
+    "export": "timm:test_resnet timm:test_vit2",
+    "jit": "timm:test_byobnet timm:test_vit3",
+    "train": "timm:test_vit timm:test_convnext2 timm:test_efficientnet_ln timm:test_resnet",
+}
+_AT_ONCE = 24
 
 
-def store(target: Target, folder: Path) -> Path:
-    torch.manual_seed(0)
-    model = library_model(target.kind, target.location)
-    path = folder / f"{len(list(folder.iterdir()))}.pt"
-    try:
-        torch.save((model.module, model.args, model.kwargs), path)
-    except RuntimeError:
-        # Parametrized modules do not pickle, so the live side rebuilds them from their class.
-        recipe = (type(model.module), model.module.config, model.module.state_dict())
-        torch.save((recipe, model.args, model.kwargs), path)
-    return path
+def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
+    """Each backend, mode and source with its targets."""
+    for backend in BACKENDS:
+        for mode, models in LIBRARY_MODELS.items():
+            own = idioms.IDIOMS.get(mode, {})
+            yield (
+                backend,
+                mode,
+                "idioms",
+                [str(idioms.write(*pair, folder)) for pair in own.items()],
+            )
+            for source, listing in (("programs", "truth.json"), ("cases", "expected.json")):
+                entries = json.loads((ROOT / "tests" / source / listing).read_text())
+                files = (e["file"] for e in entries if (e["backend"], e["mode"]) == (backend, mode))
+                yield backend, mode, source, [str(ROOT / "tests" / source / file) for file in files]
+            # The interpreter that opcov builds for torch_xla has torchvision alone.
+            has_all = backend == BACKENDS[0]
+            names = [name for name in models.split() if has_all or name.startswith("torchvision")]
+            yield backend, mode, "libraries", names
 
 
-def run_live(backend: BackendSpec, path: Path | str) -> dict[str, str]:
-    # The live side needs the model libraries, which only this interpreter has.
-    search_path = [_site_packages(python) for python in (backend.python, sys.executable)]
-    search_path.append(str(Path(__file__).parent.parent))
+def run_live(backend: BackendSpec, mode: str, targets: list[str]) -> list[list[str]]:
+    # The live side may need the model libraries, which only this interpreter has.
+    search_path = [*map(_site_packages, (backend.python, sys.executable)), str(ROOT)]
     done = subprocess.run(
-        [backend.python, Path(__file__).with_name("live.py"), backend.name, path],
+        [backend.python, Path(__file__).with_name("live.py"), backend.name, mode, *targets],
         env={**os.environ, **backend.environment(), "PYTHONPATH": os.pathsep.join(search_path)},
         capture_output=True,
         text=True,
-        timeout=_LIVE_SECONDS,
+        check=True,
     )
-    if done.returncode:
-        return {"result": "dies", "detail": done.stderr.strip()[-200:]}
-    return json.loads(done.stdout.splitlines()[-1])
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 @functools.cache
@@ -73,33 +74,57 @@ def _site_packages(python: str) -> str:
     return subprocess.check_output([python, "-c", script], text=True).strip()
 
 
+def kept(path: Path, measure: functools.partial) -> list:
+    if not path.exists():
+        path.write_text(json.dumps(measure()))
+    return json.loads(path.read_text())
+
+
+def run_opcov(backend: str, mode: str, targets: list[str], folder: Path) -> list[dict]:
+    options = ("--backend", backend, "--mode", mode, "--no-guides", "--out", folder / "out")
+    return json.loads(opcov("check", *targets, *options, "--json").stdout)["models"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=MODELS.split())
-    parser.add_argument("--backend", default="torchax")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", default="*")
     arguments = parser.parse_args()
-    backend, options = resolve_backend(arguments.backend), Resources()
-    targets = [target for target in resolve(arguments.targets) if isinstance(target, Target)]
-    rows = run_check(targets, [backend], Scope(("eager",)), options, Sources(), guides=False)[
-        0
-    ].models
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ThreadPoolExecutor(options.worker_count()) as pool,
-    ):
-        paths = [store(target, Path(folder)) for target in targets]
-        lives = list(pool.map(lambda path: run_live(backend, path), paths))
-
-    print("| Model | opcov | Whole model | Live | Agree |\n|---|---|---|---|---|")
-    agreed = 0
-    for row, live in zip(rows, lives, strict=True):
-        agrees = row.status == ("ready" if live["result"] == "right" else "blocked")
-        agreed += agrees
-        why = ", ".join(f"{each.op} {each.verdict}" for each in row.blockers)
-        status = " ".join(filter(None, (row.status, why or row.reason)))
-        seen = " ".join(f"{live['result']}: {live['detail']}".split())
-        print(f"| {row.model} | {status} | {row.whole_model} | {seen} | {agrees} |")
-    print(f"\n{agreed} of {len(rows)} agree on {backend.name}.")
+    folder = arguments.folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    tallies, models, failing = defaultdict(Counter), set(), set()
+    for backend, mode, source, every in groups(folder):
+        name = f"{backend}-{mode}-{source}"
+        for start in (
+            range(0, len(every), _AT_ONCE) if fnmatch.fnmatch(name, arguments.only) else ()
+        ):
+            targets, stem = every[start : start + _AT_ONCE], f"{name}-{start}"
+            plain = functools.partial(run_live, resolve_backend(backend), mode, targets)
+            lives = kept(folder / f"{stem}.plain.json", plain)
+            rows = kept(
+                folder / f"{stem}.json",
+                functools.partial(run_opcov, backend, mode, targets, folder),
+            )
+            for (_, result, detail), row in zip(lives, rows, strict=True):
+                wanted = "ready" if result == "right" else "blocked"
+                verdict = "agree" if row["status"] == wanted else f"false {row['status']}"
+                verdict = verdict if row["status"] in ("ready", "blocked") else "no answer"
+                if result != "no reference":
+                    tallies[backend, mode].update(
+                        ["results", verdict, *["fail"] * (result != "right")]
+                    )
+                    models.add(row["model"])
+                    failing.update([row["model"]] * (result != "right"))
+                if verdict != "agree" or result == "no reference":
+                    why = [f"{b['op']}: {b['detail']}" for b in row["blockers"]] or row["reason"]
+                    print(
+                        f"{verdict}: {row['model']}, {backend}, {mode}: {result} {detail!r}; {why}"
+                    )
+    columns = ("results", "fail", "agree", "false ready", "false blocked", "no answer")
+    print(f"\n| Backend | Mode | {' | '.join(columns)} |\n{'|---' * 8}|")
+    for key, tally in (*tallies.items(), (("all", "all"), sum(tallies.values(), Counter()))):
+        print(f"| {' | '.join(map(str, (*key, *map(tally.__getitem__, columns))))} |")
+    print(f"\n{len(models)} models and programs, of which {len(failing)} fail somewhere.")
 
 
 if __name__ == "__main__":

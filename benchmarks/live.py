@@ -1,79 +1,173 @@
-"""Run one model the way users do, on the CPU and on a backend, and compare.
+"""Run models the way users do, on the CPU and on a backend, and compare.
 
-    python benchmarks/live.py BACKEND MODEL.pt|LIBRARY:NAME
+    python benchmarks/live.py BACKEND MODE FILE.py|LIBRARY:NAME...
 
-The file holds a pickled `(module, args, kwargs)`. Only to build a model by name does it borrow
-opcov's loader. One line of JSON comes out.
+Each runs in a forked process, and gets a line of JSON. Only to build a library's model by name does
+this borrow opcov's loader. Where the CPU's results depend on the seed, their values are not
+compared: they must be finite, and change between calls if the CPU's do.
 """
 
 import contextlib
-import copy
 import json
+import os
+import runpy
+import signal
 import sys
-import traceback
+import warnings
 from typing import Any
 
 import torch
 import torchvision  # noqa: F401  (torchax registers nms only if this came first)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# The largest error, as a share of an output's largest value, with which a model runs right.
+# The largest error, as a share of a tensor's largest value, with which a model runs right.
 RIGHT = 1e-3
+_SECONDS = 600
 
 
-def main(backend: str, path: str) -> dict[str, Any]:
-    scope: Any = contextlib.nullcontext()
-    if backend == "torchax":
-        import torchax
-
-        scope, device = torchax.default_env(), "jax"
+def build(target: str, seed: int) -> tuple[Any, Any, Any]:
+    torch.manual_seed(0)
+    if target.endswith(".py"):
+        module, args, *kwargs = runpy.run_path(target)["build"]()
     else:
-        import torch_xla
+        from opcov.tracers.loading.libraries import library_model
 
-        device = torch_xla.device()
-    torch.backends.mha.set_fastpath_enabled(False)
-    module, args, kwargs = _load(path)
-    if isinstance(module, tuple):
-        architecture, config, state = module
-        module = architecture(config).eval()
-        module.load_state_dict(state)
-    with torch.no_grad():
-        expected = _tensors(copy.deepcopy(module)(*args, **kwargs))
-        try:
-            with scope:
-                args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(device), (args, kwargs))
-                observed = [t.to("cpu") for t in _tensors(module.to(device)(*args, **kwargs))]
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            return {"result": "raises", "detail": f"{frame.name}: {error}"[:200]}
-    if [t.shape for t in expected] != [t.shape for t in observed]:
-        return {"result": "differs", "detail": "shapes"}
-    errors = [
-        (want.double() - got.double())
-        .nan_to_num(0 if want.equal(got.to(want)) else 1e9)
-        .abs()
-        .max()
-        / want.double().nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)
-        for want, got in zip(expected, observed, strict=True)
-        if want.numel()
+        model = library_model(*target.split(":", 1))
+        module, args, kwargs = model.module, model.args, [model.kwargs]
+    torch.manual_seed(seed)
+    return module, tuple(args), dict(*kwargs)
+
+
+def tensors(result: Any) -> list[torch.Tensor]:
+    if type(result) is dict:
+        result = dict(sorted(result.items()))
+    leaves = tree_leaves(
+        vars(result) if hasattr(result, "logits") and not isinstance(result, dict) else result
+    )
+    return [
+        leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf)
+        for leaf in leaves
+        if isinstance(leaf, torch.Tensor | float)
     ]
-    worst = float(max(errors, default=0))
-    return {"result": "right" if worst <= RIGHT else "differs", "detail": f"error {worst:.1e}"}
 
 
-def _load(path: str) -> Any:
-    if path.endswith(".pt"):
-        return torch.load(path, weights_only=False)
-    from opcov.tracers.loading.libraries import LOADERS
-
-    library, _, name = path.partition(":")
-    model = LOADERS[library](name, False)
-    return model.module.eval(), model.args, model.kwargs
+def loss_of(result: Any) -> torch.Tensor:
+    first = next(tensor for tensor in tensors(result) if tensor.is_floating_point())
+    weights = torch.arange(first.numel()).sin().reshape(first.shape) + 1.5
+    return (first * weights.to(first.device)).sum()
 
 
-def _tensors(result: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+def run(target: str, mode: str, device: str, seed: int = 1) -> list[list[torch.Tensor]]:
+    """What each of two calls leaves: outputs or gradients, then buffers."""
+    module, args, kwargs = build(target, seed)
+    module.train(mode == "train" or module.training)
+    scope: Any = contextlib.nullcontext()
+    if mode == "export":
+        module = torch.export.export(module, args, kwargs, strict=False).module()
+        # Without the checks of metadata that export adds, and with its factories on the device.
+        for node in list(module.graph.nodes):
+            if "_assert_tensor_metadata" in str(node.target):
+                module.graph.erase_node(node)
+            elif "device" in node.kwargs:
+                node.update_kwarg("device", torch.device(device))
+            schema = getattr(node.target, "_schema", None)
+            rest = schema.arguments[len(node.args) :] if schema else ()
+            node.args += tuple(p.default_value for p in rest if not p.kwarg_only)
+        module.recompile()
+    if device == "jax":
+        scope = sys.modules["torchax"].default_env()
+    with scope:
+        call = module.to(device)
+        if mode == "jit" and device != "cpu":
+            is_jax = device == "jax"
+            call = (
+                sys.modules["torchax"].compile(call)
+                if is_jax
+                else torch.compile(call, backend="openxla")
+            )
+        found = []
+        for _ in range(2):
+            given = tree_map_only(torch.Tensor, lambda t: t.clone().to(device), (args, kwargs))
+            with torch.set_grad_enabled(mode == "train"):
+                values = (
+                    gradients(module, device, *given)
+                    if mode == "train"
+                    else tensors(call(*given[0], **given[1]))
+                )
+            found.append([t.detach().to("cpu").clone() for t in (*values, *module.buffers())])
+    return found
+
+
+def gradients(module: Any, device: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    named = [(n, p) for n, p in module.named_parameters(remove_duplicate=False) if p.requires_grad]
+    if device != "jax":
+        module.zero_grad()
+        loss_of(module(*args, **kwargs)).backward()
+        return [torch.zeros_like(p) if p.grad is None else p.grad for _, p in named]
+
+    def loss(weights: Any, buffers: Any) -> Any:
+        state = weights | buffers
+        result = torch.func.functional_call(module, state, args, kwargs)
+        return loss_of(result), {name: state[name] for name in buffers}
+
+    weights = {n: p for n, p in module.named_parameters() if p.requires_grad}
+    step = sys.modules["torchax"].interop.jax_value_and_grad(loss, {"has_aux": True})
+    (_, buffers), found = step(weights, dict(module.named_buffers()))
+    for name, buffer in module.named_buffers():
+        buffer.data = buffers[name]
+    by_id = {id(weights[name]): gradient for name, gradient in found.items()}
+    return [by_id[id(p)] for _, p in named]
+
+
+def error(expected: list[torch.Tensor], observed: list[torch.Tensor]) -> float:
+    if [t.shape for t in expected] != [t.shape for t in observed]:
+        return float("inf")
+    pairs = [(a.double(), b.double()) for a, b in zip(expected, observed, strict=True) if a.numel()]
+    floor = 1e-3 * max((float(a.nan_to_num(0, 0, 0).abs().max()) for a, _ in pairs), default=0)
+    return max(
+        (
+            float((a - b).where(~a.isclose(b, 0, 0, True), 0).nan_to_num(1e30).abs().max())
+            / max(float(a.nan_to_num(0, 0, 0).abs().max()), floor if len(pairs) > 2 else 0, 1e-30)
+            for a, b in pairs
+        ),
+        default=0,
+    )
+
+
+def judge(backend: str, mode: str, target: str) -> tuple[str, str]:
+    device = "jax" if backend == "torchax" else str(sys.modules[backend].device())
+    try:
+        expected = run(target, mode, "cpu")
+        is_random = error(expected[0], run(target, mode, "cpu", seed=2)[0]) > 0
+    except Exception as failure:
+        return "no reference", f"{type(failure).__name__}: {failure}"[:200]
+    try:
+        observed = run(target, mode, device)
+    except Exception as failure:
+        return "raises", f"{type(failure).__name__}: {failure}"[:200]
+    if is_random:
+        is_fresh = error(*observed) > 0 or error(*expected) == 0
+        is_finite = all(tensor.isfinite().all() for tensor in observed[0])
+        return "right" if is_fresh and is_finite else "differs", "random"
+    calls = 2 if mode == "jit" else 1
+    worst = max(map(error, expected[:calls], observed[:calls]))
+    return "right" if worst <= RIGHT else "differs", f"error {worst:.1e}"
+
+
+def main(backend: str, mode: str, *targets: str) -> None:
+    __import__(backend)
+    warnings.simplefilter("ignore")
+    torch.backends.mha.set_fastpath_enabled(False)
+    out = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    for target in targets:
+        if (child := os.fork()) == 0:
+            signal.alarm(_SECONDS)
+            print(json.dumps([target, *judge(backend, mode, target)]), file=out)
+            os._exit(0)
+        if os.waitpid(child, 0)[1]:
+            print(json.dumps([target, "dies", ""]), file=out)
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(*sys.argv[1:])))
+    main(*sys.argv[1:])

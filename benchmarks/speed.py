@@ -59,7 +59,7 @@ def compare(
     backend: BackendSpec, models: list[str], all_modes: list[tuple[str, ...]], folder: Path
 ) -> None:
     with measured() as today, ThreadPoolExecutor(Resources().worker_count()) as pool:
-        lives = list(pool.map(lambda model: run_live(backend, model)["result"], models))
+        lives = list(pool.map(lambda model: run_live(backend, "eager", [model])[0][1], models))
     print(f"\n{backend.name}: (a) {today}; {lives.count('right')} of {len(models)} run right")
     for modes in all_modes:
         options = ("--backend", backend.text, "--mode", ",".join(modes), "--out", folder / "out")
