@@ -11,7 +11,7 @@ class OpcovError(Exception):
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    nearest = difflib.get_close_matches(name[:200].lower(), by_lower, n=1)
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
 
 
@@ -21,11 +21,16 @@ def one_line(error: BaseException, limit: int = 300) -> str:
 
 def shortened(text: str, limit: int = 300) -> str:
     """On one line, and cut between words unless one word is most of it."""
-    text = " ".join(text[: 20 * limit].split())
+    text = encodable(" ".join(text[: 20 * limit].split()))
     if len(text) <= limit:
         return text
     space = text.rfind(" ", limit // 2, limit - 3)
     return f"{text[:space]} ..." if space > 0 else f"{text[: limit - 3]}..."
+
+
+def encodable(text: str) -> str:
+    """A file's name need not be UTF-8, and what stands for its other bytes cannot be written."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import pandas as pd
 
+from opcov.errors import printable
 from opcov.records.run import ModelRow, RunRecord
 from opcov.records.verdicts import Outcome
 
@@ -90,6 +91,8 @@ def to_csv(table: pd.DataFrame) -> bytes:
 def _cell(value: Any) -> Any:
     if isinstance(value, list):
         value = "; ".join(value)
+    if isinstance(value, str) and not value.isprintable():
+        value = printable(value)
     # Spreadsheets run a cell that starts like a formula.
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{value}" if is_formula else value

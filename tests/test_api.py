@@ -2,9 +2,12 @@ import copy
 import os
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 import torch
 from helpers import ROOT, check
@@ -81,3 +84,21 @@ def test_the_wheel_holds_one_package_and_runs_alone(tmp_path):
 def files_under(folder):
     walk = os.walk(folder, followlinks=True)
     return [Path(at, name) for at, _, names in walk if "__pycache__" not in at for name in names]
+
+
+def test_the_notebook_runs_with_torchax_enabled():
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    (shown,) = (output for output in notebook.cells[2].outputs if "data" in output)
+    assert "<table" in shown.data["text/html"]
+    assert "blocked by 1 (live)" in shown.data["text/plain"]
+    assert "aten.exp_" in shown.data["text/plain"]
+    assert "before moving them" in notebook.cells[4].outputs[-1].text
+
+
+def test_a_module_that_cannot_be_pickled_is_replayed():
+    module = nn.Linear(2, 2)
+    module.lock = threading.Lock()
+    run = opcov.check(module, torch.ones(2), backend="device:cpu", mode="eager")
+    assert (run.models.status[0], run.models.evidence[0]) == ("ready", "replay")
+    assert "cannot be pickled" in repr(run)

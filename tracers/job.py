@@ -14,7 +14,7 @@ import torch._dynamo
 import torch.export._trace
 
 from opcov.calls.graph import Graph
-from opcov.errors import OpcovError, one_line
+from opcov.errors import OpcovError, one_line, shortened
 from opcov.records.modes import MODES
 from opcov.records.traces import Recording, Trace
 from opcov.tracers.cases.dedupe import dedupe
@@ -24,6 +24,7 @@ from opcov.tracers.messages import Job, Progress
 from opcov.tracers.recording.recorders import ModelRecorder
 from opcov.tracers.recording.sites import explained
 
+_OWN_FAULT = "the model runs, and a fault in opcov kept it from being recorded"
 _LIBRARY_NAMES = (
     *("torch", "torchvision", "torchaudio", "timm", "transformers", "diffusers"),
     *("detectron2", "doctr", "effdet", "torch_geometric"),
@@ -58,7 +59,7 @@ def trace_model(job: Job, notify: Callable[[Progress], None]) -> None:
         dtype = None if model.program else job.scope.dtype
         recorder = ModelRecorder(model, dtype)
     except OpcovError as error:
-        notify(Progress(error=str(error), bad_input=job.is_named_by_user))
+        notify(Progress(error=shortened(str(error), 600), bad_input=job.is_named_by_user))
         return
     except (Exception, SystemExit) as error:
         notify(Progress(error=f"the model could not be built: {explained(error)}"))
@@ -81,7 +82,8 @@ def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
     except OpcovError as error:
         return Progress(mode, Recording(error=str(error)))
     except (Exception, SystemExit) as error:
-        return Progress(mode, Recording(error=f"the model fails on the CPU: {explained(error)}"))
+        whose = "the model fails on the CPU" if recorder.fails_alone(MODES[mode]) else _OWN_FAULT
+        return Progress(mode, Recording(error=f"{whose}: {explained(error)}"))
     return cut_into_cases(mode, graph, model, graphs)
 
 
@@ -90,7 +92,7 @@ def cut_into_cases(mode: str, graph: Graph, model: Model, graphs: Path | None) -
         with model.shortcuts:
             recording = dedupe(graph, model.detail)
     except Exception as error:
-        return Progress(mode, Recording(error=f"its calls do not replay: {one_line(error)}"))
+        return Progress(mode, Recording(error=f"{_OWN_FAULT}: {one_line(error)}"))
     if graphs is None or model.no_graph:
         return Progress(mode, recording, error=model.no_graph if graphs else None)
     path = graphs / f"{os.getpid()}-{mode}.pt"

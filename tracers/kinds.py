@@ -1,9 +1,11 @@
 """The kinds of target: how each is named, where it is built, and by what. No torch is imported."""
 
 import fnmatch
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -125,12 +127,18 @@ class Block(InMemory):
     tracer = "opcov.tracers.programs.captured:trace_block"
 
 
+class Unreadable(TargetKind):
+    """A trace file that was refused, which must not cost the other targets their check."""
+
+    name = "refused trace"
+
+
 class Starter(TargetKind):
     name = "starter"
 
     def find(self, text: str, sources: Sources) -> Found:
         files = self.bundled()
-        return [read_trace(files[name]) for name in _matching(text, files, "bundled trace")]
+        return [read_trace(files[name]) for name in matching(text, files, "bundled trace")]
 
     def bundled(self) -> dict[str, Path]:
         return {f"{self.name}:{path.stem}": path for path in sorted(STARTER_FOLDER.glob("*.json"))}
@@ -147,7 +155,7 @@ class TorchBench(Starter):
         if (checkout := suite.find_checkout(sources.torchbench)) is None:
             return super().find(text, sources)
         entries = suite.entries(checkout)
-        return [entries[name] for name in _matching(text, entries, f"model in {checkout}")]
+        return [entries[name] for name in matching(text, entries, f"model in {checkout}")]
 
     def bundled(self) -> dict[str, Path]:
         return suite.bundled_files()
@@ -167,13 +175,15 @@ class OpInfo(TargetKind):
     imports = (OPINFO_MODULE,)
 
     def find(self, text: str, sources: Sources) -> Found:
-        names = _matching(text, self._names, "OpInfo entry")
+        names = matching(text, self._names, "OpInfo entry")
         return [Target(name, self.name, name.partition(":")[2]) for name in names]
 
     @cached_property
     def _names(self) -> list[str]:
         command = [sys.executable, "-m", self.tracer.partition(":")[0]]
-        listing = subprocess.run(command, capture_output=True, text=True)
+        with tempfile.TemporaryDirectory() as folder:
+            variables = os.environ | {"TMPDIR": folder}
+            listing = subprocess.run(command, capture_output=True, text=True, env=variables)
         if listing.returncode:
             raise OpcovError(
                 f"PyTorch's OpInfo does not load ({listing.stderr.strip().splitlines()[-1]}). "
@@ -184,7 +194,15 @@ class OpInfo(TargetKind):
 
 # Those that are named as `KIND:REST`.
 PREFIXED = {kind.name: kind for kind in (Starter(), TorchBench(), OpInfo(), *_LIBRARIES)}
-_OTHERS = (PythonFile(), PythonModule(), SavedProgram(), InMemory(), Script(), Block())
+_OTHERS = (
+    PythonFile(),
+    PythonModule(),
+    SavedProgram(),
+    InMemory(),
+    Script(),
+    Block(),
+    Unreadable(),
+)
 KINDS = {kind.name: kind for kind in _OTHERS} | PREFIXED
 
 
@@ -198,7 +216,7 @@ def unknown_target(text: str) -> str:
     return f"Unknown target {text!r}.{suggestion(text, spelled)} See `opcov models` for the forms."
 
 
-def _matching(pattern: str, names: Collection[str], what: str) -> list[str]:
+def matching(pattern: str, names: Collection[str], what: str) -> list[str]:
     found = fnmatch.filter(names, pattern)
     found = found or [name for name in names if fnmatch.fnmatch(name.lower(), pattern.lower())]
     if not found:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opcov.errors import encodable
 from opcov.records.modes import recordings_for
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace
@@ -23,6 +24,9 @@ class Target:
     arguments: tuple[str, ...] = ()
     # What to say if there turns out to be nothing at the location.
     if_absent: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", encodable(self.name))
 
 
 @dataclass(frozen=True)

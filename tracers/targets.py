@@ -14,6 +14,7 @@ from opcov.tracers.kinds import (
     PythonModule,
     Starter,
     TorchBench,
+    Unreadable,
     unknown_target,
 )
 from opcov.tracers.messages import Target
@@ -40,7 +41,11 @@ def resolve(texts: Sequence[str], sources: Sources | None = None) -> list[Target
                     "Rename one, or check them in separate runs."
                 )
             found[name] = (text, model)
-    return [model for _, model in found.values()]
+    models = [model for _, model in found.values()]
+    refused = [m for m in models if isinstance(m, Target) and m.kind == Unreadable.name]
+    if len(refused) == len(models):
+        raise OpcovError(refused[0].if_absent)
+    return models
 
 
 def _resolve_one(text: str, sources: Sources) -> Sequence[Target | Trace]:
@@ -57,7 +62,7 @@ def _resolve_one(text: str, sources: Sources) -> Sequence[Target | Trace]:
     if path.is_file():
         if suffix in KINDS:
             return [Target(path.stem, suffix, str(path.resolve()), function)]
-        return [read_trace(path)]
+        return [_read(path)]
     if suffix in (*KINDS, ".json") or not _MODULE.fullmatch(location):
         if colon and _MODULE.fullmatch(prefix) and not prefix.endswith(".py"):
             raise OpcovError(unknown_target(text))
@@ -75,7 +80,14 @@ def _resolve_one(text: str, sources: Sources) -> Sequence[Target | Trace]:
     ]
 
 
-def _read_folder(folder: Path) -> list[Trace]:
+def _read(path: Path) -> Target | Trace:
+    try:
+        return read_trace(path)
+    except OpcovError as error:
+        return Target(str(path), Unreadable.name, if_absent=str(error))
+
+
+def _read_folder(folder: Path) -> list[Target | Trace]:
     paths = sorted(
         path for path in folder.iterdir() if path.name.lower().endswith((".json", ".json.xz"))
     )
@@ -83,4 +95,4 @@ def _read_folder(folder: Path) -> list[Trace]:
         raise OpcovError(
             f"{folder} holds no traces. Write some with `opcov trace`, or name the model files."
         )
-    return [read_trace(path) for path in paths]
+    return list(map(_read, paths))

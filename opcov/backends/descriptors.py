@@ -15,6 +15,8 @@ class Descriptor:
     recipe: str = ""
     # It links against libpython, which a statically linked interpreter does not load.
     needs_libpython: bool = False
+    # The environment variables by which users choose its platform.
+    platform_variables: tuple[str, ...] = ()
     # Its lowerings are Python functions, each of which can be named by `file:line`.
     is_python: bool = False
     # The prefix of the counters that stand for its compiled lowerings.
@@ -34,6 +36,7 @@ _TABLE = (
         "torchax",
         "opcov.backends.torchax:Torchax",
         "torch==2.9.0 torchvision==0.24.0 torchax==0.0.13 jax==0.10.2 flax==0.12.8",
+        platform_variables=("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
         is_python=True,
         stand_ins="cures.py",
         decompositions="`DECOMPOSITIONS` in `torchax/decompositions.py`",
@@ -46,6 +49,7 @@ _TABLE = (
         "opcov.backends.torch_xla2:TorchXla2",
         "torch==2.5.1 torchvision==0.20.1 torch-xla2==0.0.1.dev202412041639 jax==0.4.35 "
         "jaxlib==0.4.35 numpy<2.2",
+        platform_variables=("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
         is_python=True,
     ),
     Descriptor(
@@ -53,6 +57,7 @@ _TABLE = (
         "opcov.backends.torch_xla:TorchXla",
         "torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0 numpy",
         needs_libpython=True,
+        platform_variables=("PJRT_DEVICE",),
         counters="xla::",
     ),
 )

@@ -18,7 +18,7 @@ Known = tuple[BackendInfo, Survey]
 # File systems round their times, some to two seconds.
 _ROUNDING_NS = 2 * 10**9
 # What a shell changes from one command to the next.
-_VOLATILE = ("_", "OLDPWD", "SHLVL")
+VOLATILE = ("_", "OLDPWD", "SHLVL")
 
 
 class Memo:
@@ -29,7 +29,7 @@ class Memo:
         self._store = Store()
         self._python = python
         self._is_on = is_on
-        variables = sorted(pair for pair in os.environ.items() if pair[0] not in _VOLATILE)
+        variables = sorted(pair for pair in os.environ.items() if pair[0] not in VOLATILE)
         place = (platform.node(), psutil.boot_time(), os.getcwd(), opcov.__file__, variables)
         self._key = digest(repr((python, adapter, scope.settings, place)))
 

@@ -119,7 +119,10 @@ def decode(encoded: Any, slots: Mapping[int, Any], devices: Devices, seed: int) 
         case "device":
             return devices.get(content, CPU)
         case "generator":
-            return torch.Generator().manual_seed(seed)
+            # A device with random streams of its own refuses the CPU's generator.
+            device = devices.get("backend", CPU)
+            own = device if device.type in ("cuda", "mps", "xpu") else CPU
+            return torch.Generator(own).manual_seed(seed)
         case "type":
             return _PYTHON_TYPES[content]
         case "ellipsis":

@@ -1,12 +1,13 @@
 """Tracing targets, each in a process of its own, so that a model's failure is its alone."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from opcov.errors import OpcovError
+from opcov.errors import OpcovError, encodable
 from opcov.records.modes import MODES
 from opcov.records.options import Scope, Sources
 from opcov.records.traces import Recording, Trace
@@ -15,7 +16,7 @@ from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
 from opcov.runtime.progress import progress
 from opcov.runtime.resources import Resources
 from opcov.runtime.server import Handler
-from opcov.tracers.kinds import KINDS
+from opcov.tracers.kinds import KINDS, Unreadable
 from opcov.tracers.messages import Job, Progress, Target
 
 _OFF = "it was turned off"
@@ -56,17 +57,23 @@ def each_traced(
     yield from (Traced(model) for model in models if isinstance(model, Trace))
     groups = defaultdict(list)
     for target in (model for model in models if isinstance(model, Target)):
-        groups[KINDS[target.kind].interpreter(sources)].append(target)
+        if target.kind == Unreadable.name:
+            modes = dict.fromkeys(MODES, Recording(error=encodable(target.if_absent)))
+            yield Traced(Trace(target.name, modes), bad_input=target.if_absent)
+        else:
+            groups[KINDS[target.kind].interpreter(sources)].append(target)
     with progress("tracing", sum(map(len, groups.values()))) as advance:
         for (python, variables), group in groups.items():
             workers = min(resources.worker_count(), len(group))
             limits = Limits(workers, resources.trace_timeout, resources.memory_bytes(workers))
-            with closing(Server(scratch)) as server:
+            # Tracers are killed, so they cannot remove their own temporary files. The path is
+            # short, since a data loader's sockets lie there.
+            with tempfile.TemporaryDirectory() as temporary, closing(Server(scratch)) as server:
                 if make_tracer is None:
                     needed = {name for each in group for name in KINDS[each.kind].preloads(each)}
                     shared = sorted(needed) if len(group) > 1 else []
                     # Scripted functions would hide their calls from both tracers.
-                    environment = dict(variables, PYTORCH_JIT="0")
+                    environment = dict(variables, PYTORCH_JIT="0", TMPDIR=temporary)
                     server.execute(python, environment, "opcov.tracers.job:Tracer", shared)
                 else:
                     server.fork(make_tracer)

@@ -12,6 +12,7 @@ from opcov.backends.descriptors import BUILT_IN
 from opcov.cli import flags
 from opcov.cli.check_flags import check, run
 from opcov.cli.gate_flags import gate
+from opcov.cli.streams import outlive_the_reader
 from opcov.errors import OpcovError, printable
 from opcov.records.options import TIMEOUT, TRACE_TIMEOUT
 
@@ -149,18 +150,23 @@ def diff(
 
 @app.command()
 def backends() -> None:
-    """List the backends and the interpreter that each would run under."""
+    """Start each backend, and list its interpreter, or why it does not start."""
     from opcov.cli import listings
 
     listings.list_backends()
 
 
 @app.command()
-def models() -> None:
+def models(
+    glob: Annotated[str | None, typer.Argument(help="List only the names that match.")] = None,
+) -> None:
     """List the bundled traces and the other forms of target."""
     from opcov.cli import listings
 
-    listings.list_models()
+    if glob:
+        listings.list_matching(glob)
+    else:
+        listings.list_models()
 
 
 @env_app.command()
@@ -174,8 +180,9 @@ def create(name: Annotated[str, typer.Argument(help=", ".join(BUILT_IN))]) -> No
 def main() -> None:
     # Leave by the same orderly path as Ctrl-C, which removes scratch files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    outlive_the_reader()
     try:
         app(prog_name="opcov")
     except OpcovError as error:
-        print(f"opcov: {printable(str(error))}", file=sys.stderr)
+        print(f"opcov: {printable(str(error))[:1000]}", file=sys.stderr)
         sys.exit(2)

@@ -1,21 +1,37 @@
 """The commands that list backends and models."""
 
 from opcov.backends.descriptors import installed
-from opcov.errors import printable
+from opcov.checking.bench import bench
+from opcov.errors import OpcovError, printable
 from opcov.formats.tracefile import read_trace
 from opcov.records.modes import DEFAULT_MODES
+from opcov.records.options import Scope
 from opcov.records.traces import Trace
 from opcov.reports import ledger
 from opcov.results.summary import trace_row
-from opcov.runtime.environments import find_interpreter
-from opcov.tracers.kinds import KINDS, bundled_files
+from opcov.runtime.environments import resolve_backend
+from opcov.runtime.resources import Resources
+from opcov.tracers.kinds import KINDS, bundled_files, matching
 
 
 def list_backends() -> None:
     for name in installed():
-        python = find_interpreter(name)
-        print(printable(f"{name:<12} {python or f'not installed: run `opcov env create {name}`'}"))
+        print(printable(f"{name:<12} {_state(name)}"))
     print(f"{'device:NAME':<12} any torch device; device:cpu is the control that must always pass")
+
+
+def _state(name: str) -> str:
+    try:
+        with bench([resolve_backend(name)], Scope(), Resources(workers=1)) as started:
+            info = started.checkers[0].describe()
+    except OpcovError as error:
+        return str(error)
+    return f"{info.python} ({info.version} on {info.platform})"
+
+
+def list_matching(glob: str) -> None:
+    names = bundled_files()
+    print(*matching(glob if ":" in glob else f"*:{glob}", names, "bundled model"), sep="\n")
 
 
 def list_models() -> None:

@@ -86,3 +86,8 @@ def find_python(text: str, option: str) -> str:
         )
     # Resolving the link would leave its virtual environment.
     return os.path.abspath(found)
+
+
+def refuse_large(path: Path, limit: int, what: str) -> None:
+    if path.stat().st_size > limit:
+        raise OpcovError(f"{path} is over the limit of {limit >> 20} MiB for a {what}.")

@@ -8,9 +8,11 @@ from pathlib import Path
 import msgspec
 
 from opcov.errors import OpcovError
+from opcov.formats.files import refuse_large
 from opcov.records.run import FORMAT, RunRecord, by_view
 
 NAME = "run.json"
+MAX_BYTES = 1 << 30
 _BULKY = ("verdicts", "guidance")
 
 
@@ -22,6 +24,7 @@ def read_run(location: Path) -> RunRecord:
     """The run in a folder, or in the file itself."""
     path = location / NAME if location.is_dir() else location
     try:
+        refuse_large(path, MAX_BYTES, "run")
         content = path.read_bytes()
     except OSError as error:
         raise OpcovError(

@@ -61,6 +61,17 @@ class ClusterWorkers:
                 "Give its address, such as tcp://HOST:8786."
             ) from None
 
+        versions = self._client.get_versions()
+        nodes = (versions["scheduler"], *versions["workers"].values())
+        theirs = {node["packages"]["distributed"] for node in nodes} - {distributed.__version__}
+        if theirs:
+            self._client.close()
+            raise OpcovError(
+                f"The cluster has distributed {min(theirs)}, and this machine "
+                f"{distributed.__version__}. Install the same version on all."
+            )
+        self._lease = self._client.submit(_Lease, self._setup.run)
+
     def close(self) -> None:
         with contextlib.suppress(Exception):
             self._client.run(_release, self._setup.run, on_error="ignore")
@@ -72,7 +83,12 @@ class ClusterWorkers:
             addresses = list(self._client.nthreads())
             futures = [
                 self._client.submit(
-                    _greet, self._setup, workers=[a], allow_other_workers=True, pure=False
+                    _greet,
+                    self._setup,
+                    self._lease,
+                    workers=[a],
+                    allow_other_workers=True,
+                    pure=False,
                 )
                 for a in addresses
             ]
@@ -118,7 +134,7 @@ class ClusterWorkers:
                 parcel = _Parcel(
                     self._setup, jobs, single_use, graph.read_bytes() if graph else None
                 )
-                future = self._client.submit(parcel.run, pure=False)
+                future = self._client.submit(parcel.run, self._lease, pure=False)
                 sent[future] = jobs
                 running.add(future)
             if not sent:
@@ -147,6 +163,11 @@ class ClusterWorkers:
             return future.result()
         except (OpcovError, StartError):
             raise
+        except self._dask.KilledWorker:
+            raise OpcovError(
+                "Dask workers keep dying under one task, most likely for want of memory. Give them "
+                "more, and run again: finished cases are in the cache."
+            ) from None
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
@@ -214,11 +235,24 @@ def _lane(setup: _Setup) -> Iterator[_Lane]:
 
 
 def _release(run: str) -> None:
-    for lane in _lanes.pop(run, ()):
+    with _lanes_lock:
+        idle = [lane for lane in _lanes.get(run, ()) if lane.lock.acquire(blocking=False)]
+        _lanes[run] = [lane for lane in _lanes.get(run, ()) if lane not in idle]
+    for lane in idle:
         lane.close()
 
 
-def _greet(setup: _Setup) -> tuple[BackendInfo, Survey | None]:
+class _Lease:
+    """Every task depends on this, so each node holds a copy until the client is gone, however."""
+
+    def __init__(self, run: str) -> None:
+        self._run = run
+
+    def __del__(self) -> None:
+        threading.Thread(target=_release, args=(self._run,), daemon=True).start()
+
+
+def _greet(setup: _Setup, lease: _Lease) -> tuple[BackendInfo, Survey | None]:
     with _lane(setup) as lane:
         return lane.node
 
@@ -229,7 +263,7 @@ class _Parcel:
     ) -> None:
         self._setup, self._jobs, self._single_use, self._graph = setup, jobs, single_use, graph
 
-    def run(self) -> list[Done]:
+    def run(self, lease: _Lease) -> list[Done]:
         with _lane(self._setup) as lane, tempfile.NamedTemporaryFile(dir=lane.scratch) as file:
             if (build := _build(*lane.node)) != self._setup.build:
                 raise OpcovError(

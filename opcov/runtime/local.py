@@ -1,19 +1,34 @@
 """A backend's workers on this machine."""
 
+import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opcov.cache.memo import Memo
+from opcov.backends.descriptors import describe
+from opcov.cache.memo import VOLATILE, Memo
 from opcov.errors import OpcovError, printable
 from opcov.records.backends import BackendInfo
 from opcov.records.jobs import Survey, SurveyJob
 from opcov.records.options import Scope
 from opcov.runtime.environments import BackendSpec
-from opcov.runtime.pool import Done, Limits, Lost, Pool, Server
+from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, Worker
 from opcov.runtime.resources import Resources
+
+# These take turns: one gives the device up before another starts a worker.
+_on_accelerators: set["LocalWorkers"] = set()
+
+
+def _asked_platform(backend: str) -> tuple[str, str] | None:
+    """The variable that chooses a platform, and its first choice."""
+    names = (name for name in describe(backend).platform_variables if os.environ.get(name))
+    return next(((name, os.environ[name].partition(",")[0].strip()) for name in names), None)
+
+
+def _platform(name: str) -> str:
+    return "gpu" if name.lower() in ("cuda", "rocm") else name.lower()
 
 
 class LocalWorkers(Pool):
@@ -26,7 +41,7 @@ class LocalWorkers(Pool):
         super().__init__(
             Server(scratch), Limits(count, resources.timeout, resources.memory_bytes(count))
         )
-        self._is_count_given = resources.workers is not None
+        self._resources = resources
         is_cached = resources.cache and not resources.scheduler
         self._memo = Memo(spec.python, f"{spec.adapter} {spec.name}", scope, is_cached)
         # What an earlier run found, until a worker has to start and can be asked.
@@ -38,12 +53,15 @@ class LocalWorkers(Pool):
             variables = spec.environment() | dict.fromkeys(
                 ("TMPDIR", "OPCOV_SCRATCH"), str(scratch)
             )
+            # The memo does not go by these, so nothing that it vouches for may.
+            variables |= dict.fromkeys(VOLATILE, "")
             self._server.execute(spec.python, variables, *handler)
         except OSError as error:
             self.close()
             raise OpcovError(f"Cannot run {spec.python}: {error.strerror}.") from None
 
     def close(self) -> None:
+        _on_accelerators.discard(self)
         self._memo.close()
         self._server.close()
 
@@ -66,10 +84,26 @@ class LocalWorkers(Pool):
         if self._known:
             return self._known[0]
         info: BackendInfo = self.greeting()
-        if info.platform != "cpu" and not self._is_count_given:
-            # An accelerator may admit only one process.
-            self.limits = replace(self.limits, workers=1)
+        asked = _asked_platform(self._name)
+        if asked and _platform(info.platform) != _platform(asked[1]):
+            raise OpcovError(
+                f"{self._name} runs on {info.platform}, and {asked[0]} asks for {asked[1]}. "
+                f"Install its support for that platform, or unset {asked[0]}."
+            )
+        if info.platform != "cpu":
+            _on_accelerators.add(self)
+            # An accelerator may admit only one process, and each restart has to open it again.
+            count = self._resources.workers or 1
+            memory = self._resources.memory_bytes(count)
+            self.limits = replace(
+                self.limits, workers=count, memory_bytes=memory, recycle_bytes=memory
+            )
         return info
+
+    def _spawn(self) -> Worker:
+        for other in _on_accelerators - {self}:
+            other.retire_idle()
+        return super()._spawn()
 
     def survey(self) -> Survey | None:
         if self._known:

@@ -30,7 +30,9 @@ _RECYCLE_JOBS = 4000
 # memory in huge pages, in place of a page fault for each 4 KiB. Compilers drop many small blocks.
 _ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
-    ":glibc.malloc.trim_threshold=268435456:glibc.malloc.tcache_count=4096"
+    ":glibc.malloc.trim_threshold=268435456:glibc.malloc.tcache_count=4096",
+    # JAX would take most of a GPU's memory at its start.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 
 
@@ -44,6 +46,7 @@ class Limits:
     # Since the job began or last sent a note.
     seconds: float
     memory_bytes: int
+    recycle_bytes: int = _RECYCLE_BYTES
 
 
 @dataclass(frozen=True)
@@ -222,10 +225,13 @@ class Pool:
         self.limits = limits
         self._idle: list[Worker] = []
 
+    def _spawn(self) -> Worker:
+        return self._server.spawn()
+
     def greeting(self) -> Any:
         """What the handler's `start` returns."""
         if not self._idle:
-            self._idle.append(self._server.spawn())
+            self._idle.append(self._spawn())
         return self._idle[0].greeting
 
     def retire_idle(self) -> None:
@@ -255,7 +261,7 @@ class Pool:
                 job = later.pop(0)
                 pending[tag and tag(job)].append(deque([job]))
             while pending and len(busy) < self.limits.workers:
-                worker = self._idle.pop() if self._idle else self._server.spawn()
+                worker = self._idle.pop() if self._idle else self._spawn()
                 worker.batch = self._next_batch(pending, worker, busy)
                 self._begin(worker)
                 busy.append(worker)
@@ -295,7 +301,7 @@ class Pool:
             worker.connection.send(worker.batch[0])
 
     def _release(self, worker: Worker, single_use: bool) -> None:
-        worn = worker.memory() > min(_RECYCLE_BYTES, self.limits.memory_bytes // 2)
+        worn = worker.memory() > min(self.limits.recycle_bytes, self.limits.memory_bytes // 2)
         if single_use or worn or worker.jobs_done >= _RECYCLE_JOBS:
             self._server.reap(worker)
         else:

@@ -24,8 +24,12 @@ def test_version_and_help_load_no_heavy_library():
     assert not loaded & {"torch", "pandas", "networkx", "numpy"}
 
 
-def test_listings():
-    assert set(BUILT_IN) <= set(opcov("backends").stdout.split())
+def test_listings(tmp_path):
+    (tmp_path / "jax.py").write_text("raise ImportError('no jaxlib')")
+    broken = {"PYTHONPATH": str(tmp_path), "OPCOV_ENV_DIR": str(tmp_path)}
+    lines = dict(line.split(None, 1) for line in opcov("backends", env=broken).stdout.splitlines())
+    assert all(f"opcov env create {name}" in lines[name] for name in BUILT_IN)
+    assert "no jaxlib" in lines["torchax"]
     assert set(Starter().bundled()) <= set(opcov("models").stdout.split())
 
 

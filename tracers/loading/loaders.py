@@ -3,6 +3,7 @@
 import copy
 import importlib
 import importlib.util
+import logging.handlers
 import random
 import sys
 from collections.abc import Mapping
@@ -16,8 +17,8 @@ import numpy as np
 import torch
 
 from opcov.calls.arguments import constant
-from opcov.calls.nesting import reachable_tensors
-from opcov.errors import OpcovError, one_line, suggestion
+from opcov.calls.nesting import reachable_tensors, with_tensors
+from opcov.errors import OpcovError, one_line, shortened, suggestion
 from opcov.tracers.cases.maker import Detail
 from opcov.tracers.messages import Job, Target
 
@@ -67,17 +68,25 @@ def load_module(job: Job) -> Model:
 
 def load_program(job: Job) -> Model:
     path = job.target.location
+    # PyTorch logs the cause of a failure, and raises an error that only points at the log.
+    causes = logging.handlers.BufferingHandler(100)
+    logging.getLogger("torch.export").addHandler(causes)
     try:
         program = torch.export.load(path)
     except Exception as error:
+        cause = causes.buffer[0].getMessage() if causes.buffer else one_line(error)
         raise OpcovError(
-            f"{path} does not load with torch {torch.__version__} ({one_line(error, 120)}). "
-            "Write it again with torch.export.save."
+            f"{path} does not load with torch {torch.__version__} ({shortened(cause, 200)}). "
+            "Write it again with torch.export.save, from a module on the CPU."
         ) from None
     if program.example_inputs is None:
         raise OpcovError(f"{path} holds no example inputs. Save it with its example_inputs.")
-    args, kwargs = program.example_inputs
-    return Model(program.graph_module, args, kwargs, program=program)
+    inputs = program.example_inputs
+    if any(t.device.type != "cpu" for t in reachable_tensors((program.state_dict, inputs))):
+        passes = importlib.import_module("torch.export.passes")
+        program = passes.move_to_device_pass(program, "cpu")
+        inputs = with_tensors(inputs, [(t, t.cpu()) for t in reachable_tensors(inputs)])
+    return Model(program.graph_module, inputs[0], inputs[1], program=program)
 
 
 def on_the_cpu(model: Model, name: str) -> Model:

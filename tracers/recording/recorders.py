@@ -54,6 +54,18 @@ class ModelRecorder:
                 return self._record_calls(inputs, train=True)
         return graph
 
+    def fails_alone(self, mode: Mode) -> bool:
+        """Whether the model raises with no recorder watching."""
+        args, kwargs = self._fresh_inputs()
+        try:
+            with torch.set_grad_enabled(mode.differentiates or self.model.needs_grad):
+                (self.model.program.module() if self.model.program else self.model.module)(
+                    *args, **kwargs
+                )
+        except (Exception, SystemExit):
+            return True
+        return False
+
     def _record_calls(self, inputs: Any, train: bool) -> Graph:
         model = self.model
         placed = reachable_tensors((inputs, model.module if model.built_on_device else None))

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 import opcov
-from opcov.errors import one_line
+from opcov.errors import encodable, one_line
 
 Frames = Iterable[tuple[str, int]]
 _OWN = (Path(__file__).parents[1], Path(opcov.__file__).parent)
@@ -26,7 +26,7 @@ def _describe(filename: str) -> str | None:
         return None
     roots = [Path(entry) for entry in sys.path if path.is_relative_to(entry or ".")]
     short = path.relative_to(max(roots, key=lambda root: len(root.parts))) if roots else path.name
-    return str(short)
+    return encodable(str(short))
 
 
 def source_line(frames: Frames, foreign: Collection[str] = ()) -> str:
