@@ -1,7 +1,6 @@
 """The result of a check, as tables and files."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +12,8 @@ from opcov.errors import OpcovError, suggestion
 from opcov.formats import runfile
 from opcov.formats.files import prepare_folder, write_atomically
 from opcov.formats.weights import check_weights
-from opcov.records.run import ModelRow, RunRecord, TraceRow
-from opcov.reports import guides, ledger, page, tables, terminal, workaround
+from opcov.records.run import RunRecord
+from opcov.reports import guides, ledger, notebook, page, tables, terminal, workaround
 from opcov.reports.layout import WORKAROUND, Layout
 from opcov.results import planning
 
@@ -76,15 +75,7 @@ class Run:
         if len(found) != 1:
             hint = suggestion(model, found or names)
             raise OpcovError(f"This run has no model {model!r}.{hint} See models.csv.")
-        trace, rows = self._by_model[found[0]]
-        return guides.guide(self._layout, trace, rows)
-
-    @cached_property
-    def _by_model(self) -> dict[str, tuple[TraceRow, list[ModelRow]]]:
-        rows = defaultdict(list)
-        for row in self._run.models:
-            rows[row.model].append(row)
-        return {trace.model: (trace, rows[trace.model]) for trace in self._run.traces}
+        return guides.guide(self._layout, found[0])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write run.json, the CSV tables, the page, the guides and the repros."""
@@ -101,7 +92,7 @@ class Run:
                 write_atomically(folder / f"{name}.csv", tables.to_csv(table))
         texts = {"report.html": page.page(layout), WORKAROUND: workaround.workaround(layout)}
         texts |= {path: self.guide(model) for model, path in layout.guides.items()}
-        for (backend, blocker), row in layout.guidance.items():
+        for (backend, blocker), row in layout.defects.items():
             for found in (found for found in row.explanations if found.repro):
                 texts[layout.repros[backend, blocker, found.case]] = found.repro
         for parent in {(folder / path).parent for path in texts}:
@@ -112,3 +103,6 @@ class Run:
 
     def __repr__(self) -> str:
         return terminal.as_text(self._run)
+
+    def _repr_html_(self) -> str:
+        return notebook.summary(self._layout)

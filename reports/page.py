@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network."""
+"""report.html: one file that needs no network. Its scripts draw each view from the data here."""
 
 from collections import Counter, defaultdict
 from importlib.resources import files
@@ -7,80 +7,151 @@ from urllib.parse import quote
 
 import jinja2
 
-from opcov.records.run import CaseRow, ModelRow, Ranked, by_view
-from opcov.reports import ledger
-from opcov.reports.layout import Layout
+from opcov.records.run import Blocker, CaseRow, Fault, ModelRow, TraceRow, View, by_view
+from opcov.reports import ledger, patches, repairs, standing
+from opcov.reports.layout import Defect, Layout
 
 _ASSETS = files("opcov.reports")
+_SCRIPTS = ("page_parts.js", "page_lists.js", "page_details.js", "page.js")
 # For each op, the page holds its failing cases and this many of those nearest their tolerance.
 _CASES_PER_OP = 50
 _FAILING_PER_OP = 200
+# An object for the page's scripts.
+Json = dict[str, object]
 
 
 def page(layout: Layout) -> str:
     run = layout.run
-    ranking, verdicts = by_view(run.ranking), by_view(run.verdicts)
-    fallbacks = by_view(run.fallback_ranking)
-    latent = by_view(run.latent)
-    views = [
-        _view(layout, key, models, ranking.get(key, []), verdicts.get(key, []))
-        | {"fallbacks": fallbacks.get(key, []), "latent": latent.get(key, [])}
-        for key, models in by_view(run.models).items()
-    ]
-    traces = [vars(trace) | {"guide": quote(layout.guides[trace.model])} for trace in run.traces]
+    verdicts, cases = by_view(run.verdicts), _failing_cases(layout)
+    data = {
+        "views": [
+            _view(layout, view, rows, verdicts.get(view, []))
+            for view, rows in by_view(run.models).items()
+        ],
+        "defects": [_defect(layout, defect, cases[key]) for key, defect in layout.defects.items()],
+        "models": [_model(layout, trace) for trace in run.traces],
+        "backends": run.backends,
+        "ledger": list(ledger.totals(run.traces)),
+    }
     environment = jinja2.Environment(autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": vars}
-    assets = {name: (_ASSETS / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
-    data: dict[str, object] = {"views": views, "backends": run.backends, "traces": traces}
-    data["ledger"] = list(ledger.totals(run.traces))
-    template = environment.from_string(assets["html"])
-    return template.render(data=data, version=run.opcov, css=assets["css"], js=assets["js"])
+    return environment.from_string(_read("page.html")).render(
+        data=data, version=run.opcov, css=_read("page.css"), js="\n".join(map(_read, _SCRIPTS))
+    )
 
 
-def _view(
-    layout: Layout,
-    key: tuple[str, str],
-    models: list[ModelRow],
-    ranking: list[Ranked],
-    verdicts: list[CaseRow],
-) -> dict[str, object]:
+def _read(name: str) -> str:
+    return (_ASSETS / name).read_text("utf-8")
+
+
+def _view(layout: Layout, view: View, models: list[ModelRow], verdicts: list[CaseRow]) -> Json:
+    ranking = [row for row in layout.run.ranking if row.view == view]
     statuses = Counter(model.status for model in models)
     # A model that also has unchecked calls becomes incomplete, not ready.
     last_fix = Counter(
-        max(layout.ranks[(*key, blocker.id)].rank for blocker in model.blockers)
+        max(layout.ranks[(*view, blocker.id)].rank for blocker in model.blockers)
         for model in models
         if model.blockers and model.status_with(()) == "ready"
     )
     steps = [last_fix[row.rank] for row in ranking if not row.advice]
     return {
-        "backend": key[0],
-        "mode": key[1],
+        "backend": view[0],
+        "mode": view[1],
         "statuses": statuses,
         "curve": list(accumulate(steps, initial=statuses["ready"])),
-        "ranking": ranking,
-        "models": [
-            {
-                name: getattr(model, name)
-                for name in ("model", "status", "reason", "whole_model", "unchecked")
-            }
-            | {"blockers": {blocker.id: blocker.verdict for blocker in model.blockers}}
-            for model in models
-        ],
+        "ranking": [_fault(row) for row in ranking],
+        "latent": [_fault(row) for row in layout.run.latent if row.view == view],
+        "fallbacks": [row for row in layout.run.fallback_ranking if row.view == view],
         "ops": _ops(verdicts),
     }
 
 
-def _remarks(row: CaseRow) -> tuple[str, ...]:
+def _fault(fault: Fault) -> Json:
+    return vars(fault) | {"severity": fault.severity}
+
+
+def _model(layout: Layout, trace: TraceRow) -> Json:
+    model = trace.model
+    return vars(trace) | {
+        "guide": quote(layout.guides[model]),
+        "opening": list(standing.opening(layout, model).items()),
+        "rows": [
+            {
+                "backend": row.backend,
+                "mode": row.mode,
+                "status": row.status,
+                "basis": "nothing" if row.status == "untraced" else row.grounds,
+                "grounds": standing.grounds(row),
+                "gaps": list(standing.gaps(row)),
+                "slow": list(standing.slowdowns(row)),
+                "hazards": row.hazards,
+            }
+            for row in layout.models[model]
+        ],
+        "blockers": [_met(layout, key[0], modes) for key, modes in layout.blockers(model).items()],
+        "latent": list(layout.latent.get(model, ())),
+    }
+
+
+def _met(layout: Layout, backend: str, modes: dict[str, Blocker]) -> Json:
+    """A blocker as one model meets it."""
+    first = next(iter(modes.values()))
+    cases = {case for blocker in modes.values() for case in blocker.cases}
+    return _fault(first) | {
+        "backend": backend,
+        "modes": list(modes),
+        "calls": list(standing.calls(modes.values())),
+        "elsewhere": layout.elsewhere(backend, cases),
+    }
+
+
+def _failing_cases(layout: Layout) -> dict[tuple[str, str], list[CaseRow]]:
+    found = defaultdict(list)
+    for row in layout.verdicts.values():
+        for blocker in row.blockers:
+            found[row.backend, blocker].append(row)
+    return found
+
+
+def _defect(layout: Layout, defect: Defect, cases: list[CaseRow]) -> Json:
+    found, remedy = defect.example, defect.remedy
+    has_patch = defect.is_patchable and found is not None and found.test is not None
+    fix = next(iter(remedy.fixes), None)
+    names = {row.op for row in cases} | {op for piece in remedy.pieces for op in piece.ops}
+    return _fault(defect.first) | {
+        "modes": list(dict.fromkeys(row.mode for row in defect.rows)),
+        "models": defect.models,
+        "patchable": defect.is_patchable,
+        "names": sorted(names),
+        "elsewhere": layout.elsewhere(defect.backend, [row.case for row in cases]),
+        "edit": list(repairs.where_to_edit(defect)),
+        "cures": list(repairs.known_cures(remedy)),
+        "pieces": remedy.pieces,
+        "example": found and vars(found) | {"test": None},
+        "aboutRepro": repairs.about_the_repro(found, bool(cases)),
+        "command": repairs.fix_command(layout, defect) if has_patch else None,
+        "patch": patches.patch(layout, defect, fix) if has_patch else None,
+        "hasFix": fix is not None,
+        "total": len(cases),
+        "cases": list(map(_case, cases[:_FAILING_PER_OP])),
+    }
+
+
+def _case(row: CaseRow) -> list[object]:
     probe = row.probe and f"a probe: {row.probe}"
     reduced = row.reduced and f"ran at a reduced size: {row.reduced}"
-    return (row.detail, *row.notes, probe or "", reduced or "")
+    remarks = "; ".join(filter(None, (row.detail, *row.notes, probe, reduced)))
+    # Only the summary tells of the views that lead to an argument.
+    views = f", from {row.call}" if " > " in row.call else ""
+    call = f"{row.op}({row.arguments}){views}" if row.arguments else row.call
+    return [call, row.verdict, row.margin, row.rule, remarks, row.blockers]
 
 
-def _ops(verdicts: list[CaseRow]) -> list[object]:
+def _ops(verdicts: list[CaseRow]) -> list[Json]:
     by_op = defaultdict(list)
     for row in verdicts:
         by_op[row.op].append(row)
-    ops = list[object]()
+    ops = list[Json]()
     for op, rows in by_op.items():
         rows.sort(key=lambda row: (row.verdict == "ok", -(row.margin or 0)))
         counts = Counter(row.verdict for row in rows)
@@ -88,20 +159,12 @@ def _ops(verdicts: list[CaseRow]) -> list[object]:
         ops.append(
             {
                 "op": op,
+                "lowerings": sorted({place.op for row in rows for place in row.lowerings} - {op}),
                 "counts": counts,
                 "total": len(rows),
                 "models": len({model for row in rows for model in row.models}),
                 "margin": max((r.margin for r in rows if r.margin is not None), default=None),
-                "cases": [
-                    [
-                        r.call,
-                        r.verdict,
-                        r.margin,
-                        r.rule,
-                        "; ".join(filter(None, _remarks(r))),
-                    ]
-                    for r in shown
-                ],
+                "cases": list(map(_case, shown)),
             }
         )
     return ops

@@ -23,8 +23,10 @@ class Descriptor:
     counters: str = ""
     # The file in this package that workaround.py is built on.
     stand_ins: str = ""
-    # For guides, as Markdown: where decompositions are listed, and how to make a view.
-    decompositions: str = ""
+    # The class that proposes fixes as edits to its source.
+    patcher: str = ""
+    # For guides, as Markdown: where its lowerings are written, and how to make a view.
+    files_hint: str = ""
     view_hint: str = ""
 
     def is_counter(self, name: str) -> bool:
@@ -39,7 +41,7 @@ _TABLE = (
         platform_variables=("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
         is_python=True,
         stand_ins="cures.py",
-        decompositions="`DECOMPOSITIONS` in `torchax/decompositions.py`",
+        patcher="opcov.backends.jax_patches.patcher:Patcher",
         view_hint="Register the op with `is_jax_function=False, is_view_op=True` and return "
         "`View(x, NarrowInfo(index), x._env)`, both from `torchax.view`. That covers whatever "
         "`x[index]` can express; other views need a `ViewInfo` of their own. ",
@@ -51,6 +53,7 @@ _TABLE = (
         "jaxlib==0.4.35 numpy<2.2",
         platform_variables=("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
         is_python=True,
+        patcher="opcov.backends.jax_patches.patcher:Patcher",
     ),
     Descriptor(
         "torch_xla",
@@ -59,6 +62,10 @@ _TABLE = (
         needs_libpython=True,
         platform_variables=("PJRT_DEVICE",),
         counters="xla::",
+        files_hint="An op enters in `torch_xla/csrc/aten_xla_type.cpp` and goes on through "
+        "`torch_xla/csrc/tensor_methods.cpp` to its node in `torch_xla/csrc/ops/`. One that "
+        "`codegen/xla_native_functions.yaml` lists under `full_codegen` is lowered in "
+        "`torch_xla/csrc/ops/ops_lower_fn.cpp`.",
     ),
 )
 BUILT_IN = {descriptor.name: descriptor for descriptor in _TABLE}

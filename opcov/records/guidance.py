@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opcov.records.cases import Case
-from opcov.records.verdicts import Cause
+from opcov.records.verdicts import Cause, Lowering
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,25 @@ class Cure:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """The code at a blocker's `file:line`."""
+
+    source: str
+    # What it is registered for, which need not be the op that the model calls.
+    ops: tuple[str, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    """An edit to the backend's source that made a blocker's failing cases pass."""
+
+    # What it does, as Markdown.
+    summary: str
+    diff: str
+
+
+@dataclass(frozen=True)
 class Remedy:
     """What is known about fixing one blocker."""
 
@@ -28,6 +47,13 @@ class Remedy:
     # The first that made every failing case pass, and how many cases that was.
     cure: Cure | None = None
     verified_on: int = 0
+    pieces: tuple[Piece, ...] = ()
+    # Whether the cases pass once the blamed piece alone is right. None if that cannot be tried.
+    suffices: bool | None = None
+    # Best first. `opcov fix` puts them through the gate.
+    fixes: tuple[Fix, ...] = ()
+    # The smallest failing cases, by which `opcov fix` judges a patch.
+    cases: tuple[Case, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +66,11 @@ class Explanation:
     test_file: str | None = None
     # Why there is no repro.
     obstacle: str | None = None
+    # What the CPU and the backend give for the repro.
+    expected: str | None = None
+    observed: str | None = None
+    # The trivial stand-ins that pass the test, since on every input that was tried they are right.
+    fooled_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,6 +88,8 @@ class ExplainJob:
     # The first steps of the search, from workers that did not live to finish it.
     known: tuple[Tried, ...] = ()
     search: bool = True
+    # Other failing cases, for when a trivial stand-in would pass this one.
+    spares: tuple[Case, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,3 +104,7 @@ class RemedyJob:
     handler = "opcov.worker.explain.remedies:find_remedy"
     cause: Cause
     cases: tuple[Case, ...]
+    # Each place where the blocker was met. Modes can reach one op by different code.
+    lowerings: tuple[Lowering, ...] = ()
+    # How many fixes to look for.
+    wanted: int = 1

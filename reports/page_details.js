@@ -1,0 +1,114 @@
+// The pages about one blocker, model or call. Each gives [title, ...content], or nothing if there is none.
+const elsewhere = (verdicts) => Object.entries(verdicts).map(([name, seen]) => [`On ${name}`, joined(seen.map(badge))]);
+
+function cases(backend, rows, total) {
+  const blamed = (row) => row[5].map((id) => defectOf({ backend, id })).filter(Boolean);
+  const columns = [
+    ["Call", (row) => row[0], code, "name"],
+    ["Verdict", (row) => row[1], badge],
+    column.count("Margin", (row) => row[2]),
+    ["Rule", (row) => row[3]],
+    ["Detail", (row) => row[4], (text, row) => [text, make("small", {}, joined(blamed(row).map(defectLink)))]],
+  ];
+  return [rows.length < total && note(`${rows.length} of ${total}, failures first. cases.csv has all.`), table("cases", columns, rows)];
+}
+
+function callPage(view, query) {
+  const row = view.ops.find((each) => each.op === query.get("op"));
+  return row && [
+    code(row.op),
+    facts([["Where", viewName(view)], ["Comes down to", joined(row.lowerings.map(code))]]),
+    cases(view.backend, row.cases, row.total),
+  ];
+}
+
+function blockerPage(_, query) {
+  const defect = defects.get(keyOf(query.get("backend"), query.get("id")));
+  if (!defect) return null;
+  const example = defect.example ?? {};
+  const isOwn = (each) => each.backend === defect.backend && each.id === defect.id;
+  const ranks = data.views.flatMap((view) => view.ranking.filter(isOwn));
+  const near = [...new Set(data.views.flatMap((view) => view.latent.filter(isOwn)).flatMap((row) => row.models))];
+  const blocked = defect.models.map((model) => {
+    const own = models.get(model).blockers.filter((each) => each.backend === defect.backend);
+    return { ...own.find(isOwn), model, others: own.filter((each) => !isOwn(each)) };
+  });
+  const columns = [
+    column.model,
+    ["Modes", (row) => row.modes.join(", ")],
+    ["Where", (row) => row.calls.join("; ") || row.source, inline],
+    ["Also needs", (row) => row.others.map((each) => each.op).join(" "), (_, row) => joined(row.others.map(defectLink)), "name"],
+  ];
+  const aboutPatch = defect.hasFix
+    ? "The draft below has not been through the gate. This command does that, and prints the fix only if it passes:"
+    : "No ready-made fix is known, so the patch holds the failing test. This command prints it:";
+  return [
+    [code(defect.op), " ", badge(defect.severity)],
+    facts([
+      ["Backend", `${defect.backend} · ${defect.modes.join(", ")}`],
+      ["Rank", joined(ranks.map((row) => link("fixes", inView(row), `${row.rank} in ${row.mode}`)))],
+      ["Source", defect.source && code(defect.source)],
+      ["What is wrong", defect.detail],
+      ["Trigger", example.triggers?.length > 0 && bullets(example.triggers.map(inline))],
+      ["Latent near", near.length > 0 && someModels(near, 8)],
+      ...elsewhere(defect.elsewhere),
+    ]),
+    example.expected && make("div", { class: "pair" },
+      listing("Expected of the repro, from the CPU", example.expected, "wrapped"),
+      listing(`Observed on ${defect.backend}`, example.observed ?? defect.detail, "wrapped")),
+    blocked.length > 0 && section(`Blocks ${counted(blocked.length, "model")}`, table("models", columns, blocked)),
+    section("What to change", paragraphs(defect.edit), defect.pieces.map((piece) => listing(piece.source, piece.text))),
+    defect.kind !== "program" && section("Repro", paragraphs([defect.aboutRepro]), example.repro && listing("repro.py", example.repro)),
+    defect.patch && section("Patch", paragraphs([...defect.cures, aboutPatch]), listing("Command", defect.command, "wrapped"), listing("Patch, for git apply", defect.patch, "diff")),
+    defect.total > 0 && section("Failing cases", cases(defect.backend, defect.cases, defect.total)),
+  ];
+}
+
+function blockerCard(blocker) {
+  const defect = defectOf(blocker);
+  return make(
+    "div", { class: "card" },
+    make("h3", {}, defectLink(blocker), " ", badge(blocker.severity)),
+    facts([
+      ["Where", `${blocker.backend} · ${blocker.modes.join(", ")}`],
+      ["What is wrong", blocker.detail],
+      ["The model calls", joined(blocker.calls.map(inline), "; ")],
+      ["Source", blocker.source && code(blocker.source)],
+      ["What to change", blocker.advice && inline(blocker.advice)],
+      ["It also blocks", defect.models.length > 1 && counted(defect.models.length - 1, "other model")],
+      ...elsewhere(blocker.elsewhere),
+      [defect.hasFix ? "Patch" : "Failing test", defect.command && code(defect.command)],
+    ]),
+  );
+}
+
+function modelPage(_, query) {
+  const model = models.get(query.get("name"));
+  if (!model) return null;
+  const stops = (row) => model.blockers.filter((each) => each.backend === row.backend && each.modes.includes(row.mode));
+  const statuses = [
+    ["Where", viewName, String, "name"], column.status,
+    ["Blockers", (row) => stops(row).map((each) => each.op).join(" "), (_, row) => joined(stops(row).map(defectLink)), "name"],
+    ["Evidence", (row) => row.grounds, inline],
+  ];
+  const perView = (title, lines) => {
+    const items = model.rows.flatMap((row) => lines(row).map((line) => [`${viewName(row)}: `, line]));
+    return items.length > 0 && section(title, bullets(items));
+  };
+  const latent = model.latent.map(([backend, id]) => defectOf({ backend, id }));
+  return [
+    model.model,
+    make("div", { class: "card" }, facts(model.opening.map(([question, answer]) => [question.replace(/:$/, ""), inline(answer)]))),
+    section("On each backend", table("statuses", statuses, model.rows)),
+    model.blockers.length > 0 && section("Blockers, in order", model.blockers.map(blockerCard)),
+    perView("Right, but slow", (row) => row.slow.map(inline)),
+    perView("Not checked", (row) => row.gaps.map((gap) => gap.join(": "))),
+    latent.length > 0 && section("Latent faults", note("The model does not meet these, but calls like its own do."), table("latent", [column.op, ["Backend", (row) => row.backend], column.severity, column.problem], latent)),
+    section("Trace", facts([
+      ["Sizes", model.approximate && "Approximate: the original's config was not at hand."],
+      ["Notes", model.notes.join("; ")],
+      ["Way out", model.obstacle?.way_out],
+      ["As Markdown", make("a", { href: model.guide }, decodeURIComponent(model.guide))],
+    ])),
+  ];
+}

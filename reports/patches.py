@@ -1,0 +1,55 @@
+"""A defect's patch: a note, any edit to the backend, and a regression test in a file of its own."""
+
+import re
+import textwrap
+from pathlib import PurePath
+
+from opcov.errors import printable
+from opcov.formats.files import short_hash
+from opcov.records.guidance import Fix
+from opcov.reports.layout import Defect, Layout
+from opcov.reports.markdown import counted
+from opcov.reports.repairs import where_to_edit
+
+
+def patch(layout: Layout, defect: Defect, fix: Fix | None) -> str:
+    """Without a fix, the note says where to write one. `git apply` skips the note."""
+    fault, module = defect.first, regression_test(layout, defect)
+    title = f"Fix {fault.op}" if fix else f"Add a failing test for {fault.op}"
+    blocks = f" It blocks {counted(len(defect.models), 'model')}." * bool(defect.models)
+    how = [f"The fix: {fix.summary}."] if fix else where_to_edit(defect)
+    note = "\n\n".join((printable(f"{fault.severity.capitalize()}: {fault.detail}.{blocks}"), *how))
+    lines = (printable(line) for line in note.split("\n") if not line.startswith("```"))
+    # Indented, no line of the note can pass for a part of the diff.
+    text = f"{printable(title)}\n\n" + textwrap.indent("\n".join(lines), "  ") + "\n\n"
+    text += fix.diff if fix else ""
+    if module:
+        path, added = regression_file(layout, defect), module.splitlines()
+        text += f"diff --git a/{path} b/{path}\nnew file mode 100644\n"
+        text += f"--- /dev/null\n+++ b/{path}\n@@ -0,0 +1,{len(added)} @@\n"
+        text += "".join(f"+{line}\n" for line in added)
+    return text
+
+
+def regression_file(layout: Layout, defect: Defect) -> str:
+    """A new file, so that a patch applies to any version of the suite, and beside other patches."""
+    name = re.sub(r"\W+", "_", defect.first.op.rpartition(".")[2][:60], flags=re.ASCII)
+    return f"test/test_{name.strip('_')}_{short_hash(defect.id)}.py"
+
+
+def regression_test(layout: Layout, defect: Defect) -> str | None:
+    found = defect.example
+    if found is None or not found.test:
+        return None
+    imports, _, rest = found.test.partition("class ")
+    package = PurePath(layout.run.backend(defect.backend).folder).name
+    own = ["import torch", *[f"import {package}"] * package.isidentifier(), *imports.splitlines()]
+    # The suite's own base class is not at hand beside an installed backend.
+    case = re.sub(r"\(.*\):", "(unittest.TestCase):", rest, count=1)
+    return "\n\n\n".join(
+        (
+            "import unittest\n\n" + "\n".join(sorted(set(own))),
+            f"class {case.rstrip()}",
+            'if __name__ == "__main__":\n  unittest.main()\n',
+        )
+    )

@@ -1,0 +1,151 @@
+"""Where a model stands, in the sentences that its guide and the page share. All are Markdown."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from opcov.backends.descriptors import describe
+from opcov.records.modes import MODES
+from opcov.records.run import Blocker, ModelRow
+from opcov.records.verdicts import Hazard
+from opcov.reports.layout import WORKAROUND, Layout
+from opcov.reports.markdown import code, counted, listed, prose
+from opcov.reports.repairs import fix_command
+
+_ANSWERS = {
+    "ready": "yes",
+    "blocked": "no",
+    "incomplete": "not known, since parts were not checked,",
+    "untraced": "not known, since it could not be traced,",
+}
+
+
+def opening(layout: Layout, model: str) -> dict[str, str]:
+    """The three questions that a reader comes with, and their answers."""
+    rows = layout.models[model]
+    statuses = (s for s in _ANSWERS if any(row.status == s for row in rows))
+    answers = (f"{_ANSWERS[s]} {_where(r for r in rows if r.status == s)}." for s in statuses)
+    return {
+        "Does it run?": " ".join(answer[0].upper() + answer[1:] for answer in answers),
+        "Do first:": _first_step(layout, model),
+        "Works today:": _working(layout, rows),
+    }
+
+
+def _where(rows: Iterable[ModelRow]) -> str:
+    modes = defaultdict(list)
+    for row in rows:
+        modes[row.backend].append(row.mode)
+    return " and ".join(f"on {code(name)} in {listed(own)}" for name, own in modes.items())
+
+
+def _first_step(layout: Layout, model: str) -> str:
+    rows, blockers = layout.models[model], layout.blockers(model)
+    if blockers:
+        key, modes = next(iter(blockers.items()))
+        blocker, defect = next(iter(modes.values())), layout.defects[key]
+        rest = sum(backend == defect.backend for backend, _ in blockers) - 1
+        after = f" That leaves {counted(rest, 'blocker')} on {code(defect.backend)}." * bool(rest)
+        if not defect.is_patchable:
+            place = blocker.source if blocker.kind == "program" else None
+            at = f"at {code(place)}" if place else f"where it calls {code(blocker.op)}"
+            return f"Change the model {at}. {prose(blocker.advice or blocker.detail)}{after}"
+        command = code(fix_command(layout, defect))
+        return f"Fix {code(blocker.op)} ({blocker.severity}), starting from {command}.{after}"
+    if obstacle := layout.traces[model].obstacle:
+        return f"Get it traced: {code(obstacle.way_out)}"
+    if row := next((row for row in rows if row.status != "ready"), None):
+        what = "Get it traced" if row.status == "untraced" else "Close the gap"
+        return f"{what} in {code(row.mode)}: {code(row.reason)}"
+    if any(row.fallbacks or row.hazards for row in rows):
+        return "Nothing blocks it. For speed, see what makes it slow."
+    return "Nothing."
+
+
+def _working(layout: Layout, rows: list[ModelRow]) -> str:
+    def is_worked_around(row: ModelRow) -> bool:
+        mode = MODES[row.mode]
+        cures = [layout.defects[row.backend, b.id].remedy.cure for b in row.blockers]
+        # What goes through the CPU can be neither compiled nor differentiated.
+        is_plain = not (mode.compiles or mode.differentiates)
+        is_cured = bool(cures) and all(cures) and not row.unchecked
+        return is_plain and is_cured and bool(describe(row.backend).stand_ins)
+
+    ways = []
+    if ready := _where(row for row in rows if row.status == "ready"):
+        ways.append(f"The model as it is, {ready}.")
+    if patched := _where(filter(is_worked_around, rows)):
+        ways.append(f"Importing `{WORKAROUND}` first makes its failing calls pass {patched}.")
+    for row in (row for row in rows if row.status == "blocked"):
+        routes = (found.route for found in row.live[1:] if found.result == "passed")
+        ways += [f"The route through {code(route)} {_where([row])}." for route in routes]
+    return " ".join(ways) or "Nothing that this run has shown."
+
+
+def grounds(row: ModelRow) -> str:
+    """What follows the status: what it rests on, and what running the model whole showed."""
+    if row.status == "untraced":
+        return f"Nothing was checked, because it could not be traced: {code(row.reason)}"
+    return " ".join((f"This rests on {prose(row.grounds)}.", _whole(row), *_routes(row))).strip()
+
+
+def _whole(row: ModelRow) -> str:
+    reason = f": {code(row.whole_model_reason)}" if row.whole_model_reason else "."
+    if row.whole_model == "not_run":
+        return f"The whole-model check was not run{reason}"
+    if row.whole_model == "failed":
+        return f"Run whole, it goes wrong{reason}"
+    if row.unchecked:
+        return "Parts of it were not checked, so the whole is not known to be right."
+    if row.blockers:
+        return "Nothing else was wrong behind its blockers."
+    return "The whole model runs right."
+
+
+def _routes(row: ModelRow) -> Iterator[str]:
+    for other in (found for found in row.live[1:] if found.result != row.live[0].result):
+        main, route = code(row.live[0].route), code(other.route)
+        yield {
+            "failed": f"It is {row.status} through {main}, and does not run through {route}",
+            "passed": f"It is {row.status} through {main}, and runs right through {route}",
+            "not_run": f"The route through {route} was not run",
+        }[other.result] + (f": {code(other.reason)}" if other.reason else ".")
+
+
+def gaps(row: ModelRow) -> Iterator[tuple[str, str]]:
+    """All that the run did not check of a model: what, and why or how much. Plain text."""
+    if row.status == "untraced":
+        yield "untraced", row.reason or ""
+        return
+    yield from (("unchecked", reason) for reason in row.unchecked)
+    if row.whole_model == "not_run":
+        yield "whole model not run", row.whole_model_reason or ""
+    for found in (found for found in row.live if found.result == "not_run"):
+        yield "route not run", ": ".join(filter(None, (found.route, found.reason)))
+    if row.reduced:
+        yield "reduced", f"{counted(row.reduced, 'call')} ran only at a reduced size"
+    if row.left_out:
+        yield "left out", f"the trace leaves out {counted(row.left_out, 'distinct call')}"
+
+
+def slowdowns(row: ModelRow) -> Iterator[str]:
+    for fallback in row.fallbacks:
+        yield f"{code(fallback.op)} runs on the CPU, {counted(fallback.count, 'time')} in a run."
+    yield from map(_hazard, row.hazards)
+
+
+def _hazard(hazard: Hazard) -> str:
+    what = f"{code(hazard.kind)} at {code(hazard.site)}, {counted(hazard.count, 'time')}."
+    return f"{what} {prose(hazard.advice)}".strip()
+
+
+def calls(blockers: Iterable[Blocker]) -> Iterator[str]:
+    """Where the model meets a blocker, without what one mode repeats of another."""
+    found = {}
+    for call in (call for blocker in blockers for call in blocker.calls):
+        places = [
+            " at ".join(code(part) for part in (site.module, site.source) if part)
+            for site in call.sites[:3]
+        ]
+        times = "once" if call.count == 1 else f"{call.count} times"
+        found[call.op] = f"{code(call.op)} {times}" + f", in {'; '.join(places)}" * any(places)
+    yield from found.values()
