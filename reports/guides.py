@@ -96,7 +96,7 @@ def _fix_and_repro(layout: Layout, defect: Defect, fault: Blocker | Latent) -> I
     yield from repairs.where_to_edit(defect)
     yield from repairs.known_cures(defect.remedy)
     if defect.is_patchable and found and found.test:
-        what = "the fix, once it passes the gate, and" if defect.remedy.fixes else ""
+        what = "the fix, once it passes the gate, and" if defect.remedy.fix else ""
         command = code(repairs.fix_command(layout, defect))
         yield " ".join(filter(None, (command, "prints a patch with", what, "a regression test.")))
     yield "#### Repro"

@@ -116,7 +116,6 @@ def _failing_cases(layout: Layout) -> dict[tuple[str, str], list[CaseRow]]:
 def _defect(layout: Layout, defect: Defect, cases: list[CaseRow]) -> Json:
     found, remedy = defect.example, defect.remedy
     has_patch = defect.is_patchable and found is not None and found.test is not None
-    fix = next(iter(remedy.fixes), None)
     names = {row.op for row in cases} | {op for piece in remedy.pieces for op in piece.ops}
     return _fault(defect.first) | {
         "modes": list(dict.fromkeys(row.mode for row in defect.rows)),
@@ -130,8 +129,8 @@ def _defect(layout: Layout, defect: Defect, cases: list[CaseRow]) -> Json:
         "example": found and vars(found) | {"test": None},
         "aboutRepro": repairs.about_the_repro(found, bool(cases)),
         "command": repairs.fix_command(layout, defect) if has_patch else None,
-        "patch": patches.patch(layout, defect, fix) if has_patch else None,
-        "hasFix": fix is not None,
+        "patch": patches.patch(layout, defect, remedy.fix) if has_patch else None,
+        "hasFix": remedy.fix is not None,
         "total": len(cases),
         "cases": list(map(_case, cases[:_FAILING_PER_OP])),
     }

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import PurePath
 
 from opcov.errors import printable
@@ -12,13 +13,14 @@ from opcov.reports.markdown import counted
 from opcov.reports.repairs import where_to_edit
 
 
-def patch(layout: Layout, defect: Defect, fix: Fix | None) -> str:
+def patch(layout: Layout, defect: Defect, fix: Fix | None, notes: Sequence[str] = ()) -> str:
     """Without a fix, the note says where to write one. `git apply` skips the note."""
     fault, module = defect.first, regression_test(layout, defect)
     title = f"Fix {fault.op}" if fix else f"Add a failing test for {fault.op}"
     blocks = f" It blocks {counted(len(defect.models), 'model')}." * bool(defect.models)
     how = [f"The fix: {fix.summary}."] if fix else where_to_edit(defect)
-    note = "\n\n".join((printable(f"{fault.severity.capitalize()}: {fault.detail}.{blocks}"), *how))
+    what = f"{fault.severity.capitalize()}: {fault.detail.rstrip('.')}.{blocks}"
+    note = "\n\n".join((printable(what), *how, *map(printable, notes)))
     lines = (printable(line) for line in note.split("\n") if not line.startswith("```"))
     # Indented, no line of the note can pass for a part of the diff.
     text = f"{printable(title)}\n\n" + textwrap.indent("\n".join(lines), "  ") + "\n\n"

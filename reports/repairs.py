@@ -37,7 +37,7 @@ def where_to_edit(defect: Defect) -> Iterator[str]:
             if remedy.suffices
             else "Replacing that piece alone did not make every failing call pass, so expect more."
         )
-    if remedy.schemas:
+    if remedy.schemas and fault.kind != "aliasing":
         yield "The op's schema:"
         yield bullets(map(code, remedy.schemas))
     if remedy.registration:
@@ -84,8 +84,8 @@ def known_cures(remedy: Remedy) -> Iterator[str]:
     """What made the failing calls pass. A detour is a stopgap, and is never called a fix."""
     count, cure = remedy.verified_on, remedy.cure
     calls = "the failing call" if count == 1 else counted(count, "failing call")
-    if remedy.fixes:
-        yield f"**Verified** on {calls}: {prose(remedy.fixes[0].summary)}."
+    if remedy.fix:
+        yield f"**Verified** on {calls}: {prose(remedy.fix.summary)}."
     elif cure and cure.kind == "twin":
         op = listed(cure.ops)
         yield f"**Verified** on {calls}: run the out-of-place twin of {op}, and copy the result."

@@ -1,5 +1,6 @@
 """Gathering what the guides say: a small repro for each failure, and each blocker's remedy."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,7 +8,15 @@ from dataclasses import dataclass, field, replace
 
 from opcov.cache.verdicts import Cache
 from opcov.records.cases import Case
-from opcov.records.guidance import ExplainJob, Explanation, Remedy, RemedyJob, ReproJob, Tried
+from opcov.records.guidance import (
+    ExplainJob,
+    Explanation,
+    Remedy,
+    RemedyJob,
+    ReproJob,
+    Shown,
+    Tried,
+)
 from opcov.records.verdicts import Cause, Verdict
 from opcov.runtime.pool import Done, Lost, Workers
 from opcov.runtime.progress import progress
@@ -15,6 +24,7 @@ from opcov.runtime.progress import progress
 # For each blocker: how many different calls get a repro, and how many cases a cure must pass.
 _REPROS = 3
 _CURE_CASES = 40
+_SPARES = 5
 # A search that keeps losing its worker is not resumed after this many steps.
 _RESUMABLE_STEPS = 60
 
@@ -89,6 +99,9 @@ def _search(
                     again.append([job])
             batches = again
     _confirm_repros(pool, guidance.explanations)
+    for found in blockers if with_remedies else ():
+        key, cases = found[0][1].lowering.id, _spread([case for case, _ in found])
+        guidance.remedies[key] = replace(guidance.remedies[key], cases=cases)
     return guidance
 
 
@@ -100,19 +113,36 @@ def _size(case: Case) -> float:
 
 def _explain_jobs(found: list[tuple[Case, Cause]]) -> list[ExplainJob]:
     """The smallest case of each way in which the blocker is reached."""
-    jobs: dict[tuple[str, str], ExplainJob] = {}
+    ways = defaultdict(list)
     for case, cause in found:
+        ways[case.call.op, cause.verdict].append((case, cause))
+    return [
         # Each try at a hang would cost the whole timeout.
-        job = ExplainJob(case, cause, search=cause.verdict != "timeout")
-        jobs.setdefault((case.call.op, cause.verdict), job)
-    return list(jobs.values())[:_REPROS]
+        ExplainJob(
+            case,
+            cause,
+            search=cause.verdict != "timeout",
+            spares=tuple(other for other, _ in rest[:_SPARES] if other.reader is None),
+        )
+        for (case, cause), *rest in list(ways.values())[:_REPROS]
+    ]
 
 
 def _remedy_job(found: list[tuple[Case, Cause]], verdicts: Mapping[str, Verdict]) -> RemedyJob:
     # No one cure can pass a case that has two causes.
     cases = [case for case, cause in found if len(verdicts[case.id].causes) == 1]
     is_hang = any(cause.verdict == "timeout" for _, cause in found)
-    return RemedyJob(found[0][1], () if is_hang else tuple(cases[:_CURE_CASES]))
+    lowerings = tuple(dict.fromkeys(cause.lowering for _, cause in found))
+    return RemedyJob(found[0][1], () if is_hang else _spread(cases), lowerings)
+
+
+def _spread(cases: list[Case]) -> tuple[Case, ...]:
+    """The smallest cases, with each function and mode that reaches the blocker taking turns."""
+    ways = defaultdict(list)
+    for case in cases:
+        ways[case.call.op, case.call.jit, bool(case.call.wrt)].append(case)
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*ways.values()))
+    return tuple(itertools.islice(filter(None, turns), _CURE_CASES))
 
 
 def _take(done: Done, guidance: Guidance) -> ExplainJob | None:
@@ -139,6 +169,8 @@ def _confirm_repros(pool: Workers, explanations: dict[tuple[str, str], Explanati
     """Offer only the repros that exit 1, each run in a worker that has done nothing else."""
     jobs = [[ReproJob(found.repro, key)] for key, found in explanations.items() if found.repro]
     for done in pool.run(jobs, single_use=True):
+        for shown in (note for note in done.notes if isinstance(note, Shown)):
+            explanations[done.job.key] = replace(explanations[done.job.key], **vars(shown))
         if done.result != 1:
             how = done.result.detail if isinstance(done.result, Lost) else "did not show the fault"
             triggers = explanations[done.job.key].triggers

@@ -11,6 +11,7 @@ from opcov import __version__
 from opcov.backends.descriptors import BUILT_IN
 from opcov.cli import flags
 from opcov.cli.check_flags import check, run
+from opcov.cli.fix import fix
 from opcov.cli.gate_flags import gate
 from opcov.cli.streams import outlive_the_reader
 from opcov.errors import OpcovError, printable
@@ -48,6 +49,7 @@ app.command()(check)
 # Whatever follows the script is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(gate)
+app.command()(fix)
 
 
 @app.command()

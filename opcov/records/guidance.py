@@ -30,6 +30,19 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Breakage:
+    """What a backend's patcher is told of a blocker."""
+
+    lowerings: tuple[Lowering, ...]
+    pieces: tuple[Piece, ...]
+    # The blamed op's overloads that the failing calls reach on the CPU, and those calls' names.
+    overloads: tuple[str, ...]
+    calls: tuple[str, ...]
+    # The positions of the arguments that models keep on the CPU.
+    host_positions: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Fix:
     """An edit to the backend's source that made a blocker's failing cases pass."""
 
@@ -50,8 +63,8 @@ class Remedy:
     pieces: tuple[Piece, ...] = ()
     # Whether the cases pass once the blamed piece alone is right. None if that cannot be tried.
     suffices: bool | None = None
-    # Best first. `opcov fix` puts them through the gate.
-    fixes: tuple[Fix, ...] = ()
+    # The first that was found. `opcov fix` puts it through the gate.
+    fix: Fix | None = None
     # The smallest failing cases, by which `opcov fix` judges a patch.
     cases: tuple[Case, ...] = ()
 
@@ -81,6 +94,14 @@ class Tried:
 
 
 @dataclass(frozen=True)
+class Shown:
+    """What a repro compared, as text."""
+
+    expected: str
+    observed: str
+
+
+@dataclass(frozen=True)
 class ExplainJob:
     handler = "opcov.worker.explain.search:explain"
     case: Case
@@ -94,7 +115,7 @@ class ExplainJob:
 
 @dataclass(frozen=True)
 class ReproJob:
-    handler = "opcov.worker.explain.search:run_repro"
+    handler = "opcov.worker.explain.repros:run_repro"
     script: str
     key: tuple[str, str]
 
@@ -106,5 +127,13 @@ class RemedyJob:
     cases: tuple[Case, ...]
     # Each place where the blocker was met. Modes can reach one op by different code.
     lowerings: tuple[Lowering, ...] = ()
-    # How many fixes to look for.
-    wanted: int = 1
+
+
+@dataclass(frozen=True)
+class FixJob:
+    """Asks for another fix than these."""
+
+    handler = "opcov.worker.explain.remedies:find_fix"
+    cases: tuple[Case, ...]
+    lowerings: tuple[Lowering, ...]
+    refused: tuple[Fix, ...] = ()

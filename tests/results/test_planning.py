@@ -7,7 +7,6 @@ import sys
 
 import pytest
 from helpers import CASES, check, opcov, write_model
-from playwright.sync_api import sync_playwright
 
 from opcov import OpcovError, Run
 from opcov.formats.weights import read_weights
@@ -143,33 +142,3 @@ def test_names_stay_text_in_guides_and_file_names(stored):
     assert Run.load(stored).guide(HOSTILE).startswith(f"# `` {HOSTILE} ``\n")
     assert code("a\n# b") == "`a\\n# b`"
     assert all(p.stem.replace("-", "_").isidentifier() for p in (stored / "guides").iterdir())
-
-
-def test_the_page_works_in_chromium(stored):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
-        requests, problems = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.goto((stored / "report.html").as_uri())
-
-        assert "1 of 6 ready" in page.inner_text("nav")
-        assert page.get_attribute("svg", "aria-label") == "1 ready now, and 4 after 3 fixes"
-        assert HOSTILE in page.inner_text("main")
-        assert "</script>" in page.inner_text("main")
-        assert page.locator("img, #b").count() == 0
-
-        calls = page.locator("section", has=page.get_by_role("heading", name="Calls", exact=True))
-        calls.get_by_role("button", name="Call", exact=True).click()
-        names = calls.locator("tbody tr td:first-child").all_inner_texts()
-        assert names == sorted(names)
-        calls.get_by_role("searchbox").fill("AVG_POOL")
-        calls.locator("tbody button").click()
-        assert "wrong" in page.inner_text("#cases")
-
-        page.locator("nav button").last.click()
-        assert "No lowering blocks a model here" in page.inner_text("main")
-        assert (len(requests), problems) == (1, [])

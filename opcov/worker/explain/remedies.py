@@ -1,47 +1,152 @@
-"""Trying stand-ins for a blocker until one makes all of its failing cases pass."""
+"""What is known about fixing a blocker: its code, and what makes all of its failing cases pass."""
 
+import ast
 import contextlib
-from collections.abc import Iterator
+import itertools
+import pkgutil
+import textwrap
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from opcov.backends.base import Adapter
+from opcov.backends.descriptors import describe
 from opcov.calls import operations
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.oplog import OpLog
-from opcov.records.guidance import Cure, Remedy, RemedyJob
+from opcov.records.cases import Call
+from opcov.records.guidance import Breakage, Cure, Fix, FixJob, Piece, Remedy, RemedyJob
 from opcov.records.names import without_overload
+from opcov.records.verdicts import Lowering
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import assess
 from opcov.worker.judge.blame import NO_GRAD
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.reduction import reduced
+from opcov.worker.judge.verdicts import check_case
 from opcov.worker.trial import Trial
 
 _SCHEMAS = 4
+_PIECE_LINES = 150
+_BLAME_TRIALS = 6
 
 
 def find_remedy(backend: Backend, job: RemedyJob) -> Remedy:
-    lowering = job.cause.lowering
-    remedy = Remedy()
-    with contextlib.suppress(operations.UnknownOperation):
-        # Only a blocker with no implementation of its own goes by its op's name.
-        if lowering.id == lowering.op and not lowering.op.startswith("torch."):
-            packet: Any = operations.resolve(lowering.op)
-            schemas = [str(getattr(packet, name)._schema) for name in packet.overloads()]
-            remedy = Remedy(tuple(schemas[:_SCHEMAS]), backend.adapter.registration(lowering.op))
+    """Each finding is sent ahead, since a later try may take the worker down."""
+    lowering, remedy = job.cause.lowering, _described(backend.adapter, job)
     backend.notify(remedy)
     if lowering.kind == "aliasing" or lowering == NO_GRAD or job.cause.advice or not job.cases:
         return remedy
     trials = [Trial.of(reduced(case) or case) for case in job.cases]
-    trials += [gradient_trial(trial) for trial in trials if trial.call.wrt]
-    for cure in _candidates(backend, lowering.op, trials):
+    gradients = [gradient_trial(trial) for trial in trials if trial.call.wrt]
+    if cure := _first_cure(backend, lowering.op, [*trials, *gradients]):
+        remedy = replace(remedy, cure=cure, verified_on=len(job.cases))
+        backend.notify(remedy)
+    if describe(backend.adapter.name).patcher:
+        remedy = replace(remedy, suffices=_suffices(backend, job, trials))
+        backend.notify(remedy)
+        if fix := find_fix(backend, FixJob(job.cases, job.lowerings)):
+            remedy = replace(remedy, fix=fix, verified_on=len(job.cases))
+    return remedy
+
+
+def _patcher(adapter: Adapter) -> Any:
+    return pkgutil.resolve_name(describe(adapter.name).patcher)(adapter)
+
+
+def _described(adapter: Adapter, job: RemedyJob) -> Remedy:
+    lowering, remedy = job.cause.lowering, Remedy(pieces=_pieces(adapter, job.lowerings))
+    with contextlib.suppress(operations.UnknownOperation):
+        if not lowering.op.startswith("torch."):
+            packet: Any = operations.resolve(lowering.op)
+            schemas = [str(getattr(packet, name)._schema) for name in packet.overloads()]
+            remedy = replace(remedy, schemas=tuple(schemas[:_SCHEMAS]))
+            # Only a blocker with no implementation of its own goes by its op's name.
+            if lowering.id == lowering.op:
+                remedy = replace(remedy, registration=adapter.registration(lowering.op))
+    return remedy
+
+
+def _pieces(adapter: Adapter, lowerings: Iterable[Lowering]) -> tuple[Piece, ...]:
+    sources = dict.fromkeys(each.source for each in lowerings if each.source)
+    return tuple(filter(None, (_piece(adapter, source) for source in sources)))
+
+
+def _piece(adapter: Adapter, source: str) -> Piece | None:
+    file, _, line = source.rpartition(":")
+    # A decomposition's source is PyTorch's.
+    package = torch if file.startswith("torch/") else adapter.package
+    path = Path(package.__file__ or "").parent.parent / file
+    if not (line.isdigit() and path.suffix == ".py" and path.is_file()):
+        return None
+    text = path.read_text(encoding="utf-8")
+    for node in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)):
+        if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == int(line):
+            lines = text.split("\n")[int(line) - 1 : node.end_lineno]
+            cut = [f"# and {len(lines) - _PIECE_LINES} more lines"] * (len(lines) > _PIECE_LINES)
+            ops = sorted({each.op for each in adapter.lowerings() if each.source == source})
+            shown = textwrap.dedent("\n".join(lines[:_PIECE_LINES]))
+            return Piece(source, tuple(ops), "\n".join((shown, *cut)))
+    return None
+
+
+def _suffices(backend: Backend, job: RemedyJob, trials: list[Trial]) -> bool | None:
+    """Check the blame as a maintainer would, with the CPU's op as the right one."""
+    # A detour can be neither compiled nor differentiated.
+    plain = (replace(trial, call=replace(trial.call, jit=False)) for trial in trials)
+    with contextlib.suppress(Exception):
+        failing = [t for t in itertools.islice(plain, _BLAME_TRIALS) if assess(backend, t).failed]
+        keys = _patcher(backend.adapter).keys_of(job.lowerings, [t.call.op for t in failing])
+        if keys and failing:
+            with backend.adapter.curing(Cure("detour", tuple(map(operations.name_of, keys)))):
+                return not any(assess(backend, trial).failed for trial in failing)
+    return None
+
+
+def find_fix(backend: Backend, job: FixJob) -> Fix | None:
+    """The first edit to the backend's source under which all the cases pass."""
+    cases = list(job.cases)
+
+    def obstacle() -> str | None:
+        for case in cases:
+            verdict = check_case(backend, case)
+            if verdict.outcome not in ("ok", "imprecise"):
+                # The case that stopped one edit is the likeliest to stop the next.
+                cases.sort(key=lambda other: other is not case)
+                return verdict.detail.removesuffix(" has no lowering").rpartition(" ")[2]
+        return None
+
+    trials = [Trial.of(reduced(case) or case) for case in job.cases]
+    ops = dict.fromkeys(each.op for each in job.lowerings)
+    overloads = dict.fromkeys(name for op in ops for t in trials for name in _overloads(op, t))
+    host = {
+        at
+        for trial in trials
+        for at, argument in enumerate(trial.call.args)
+        if trial.host.intersection(Call("", [argument]).inputs)
+    }
+    breakage = Breakage(
+        job.lowerings,
+        _pieces(backend.adapter, job.lowerings),
+        tuple(overloads),
+        tuple(dict.fromkeys(trial.call.op for trial in trials)),
+        tuple(sorted(host)),
+    )
+    # A backend whose source is laid out in an unknown way gets no fix.
+    with contextlib.suppress(Exception):
+        return _patcher(backend.adapter).fix(breakage, obstacle, job.refused)
+    return None
+
+
+def _first_cure(backend: Backend, op: str, trials: list[Trial]) -> Cure | None:
+    for cure in _candidates(backend, op, trials):
         with contextlib.suppress(Exception), backend.adapter.curing(cure):
             if (parts := _parts_if_cured(backend, trials)) is not None:
-                parts = () if cure.kind == "detour" else parts
-                return replace(remedy, cure=replace(cure, parts=parts), verified_on=len(job.cases))
-    return remedy
+                return replace(cure, parts=() if cure.kind == "detour" else parts)
+    return None
 
 
 def _candidates(backend: Backend, op: str, trials: list[Trial]) -> Iterator[Cure]:

@@ -1,5 +1,6 @@
 """A failing trial as a standalone repro, and as a test for the backend's own suite."""
 
+import contextlib
 import re
 import textwrap
 from collections.abc import Mapping
@@ -9,12 +10,13 @@ import torch
 
 from opcov.backends.base import Adapter, Dialect
 from opcov.calls import gradients, operations
-from opcov.calls.arguments import constant, tensors_in
+from opcov.calls.arguments import Unsupported, constant, tensors_in
 from opcov.calls.execute import run_on_cpu
 from opcov.records.cases import Call
 from opcov.records.guidance import Explanation
 from opcov.records.verdicts import Cause
 from opcov.worker.explain import source
+from opcov.worker.explain.stubs import stubs
 from opcov.worker.judge import tolerance
 from opcov.worker.judge.comparison import Judgement
 from opcov.worker.judge.reference import Reference, as_tensor
@@ -25,6 +27,8 @@ _CPU = "cpu"
 _WIDTH = 96
 _HANG_SECONDS = 120
 _DRAWS = 2000
+# Their draws have no steady mean or variance.
+_HEAVY_TAILED = ("cauchy", "log_normal")
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,21 @@ class Subject:
     sources: Mapping[int, str]
     later_views: tuple[Call, ...] = ()
     reader: int | None = None
+    # Beside a gradient, compare the value too.
+    with_value: bool = False
 
 
 def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanation:
     dialect, trial = adapter.dialect(), subject.reference.trial
+    if not _passes_on_cpu(adapter, subject, contextlib.nullcontext()):
+        raise Unsupported("a trial script did not pass on the CPU")
+    fooled_by = _stubs_passing(adapter, cause, subject)
+    if fooled_by and trial.call.vjp:
+        subject = replace(subject, with_value=True)
+        fooled_by = _stubs_passing(adapter, cause, subject)
     name = re.sub(r"\W+", "_", cause.lowering.op.rpartition(".")[2]).strip("_")
     libraries = filter(None, (operations.library_of(c.op) for c in (*trial.views, trial.call)))
-    body = [*dialect.set_up, *_body(adapter, subject)]
+    body = [*dialect.set_up, *_body(adapter, dialect, subject)]
     used = re.findall(r"\b(jax)\.|\b(\w+\.(?:interop|amp))\.", "\n".join(body))
     modules = (
         "torch",
@@ -74,12 +86,28 @@ def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanati
     ]
     # Both backends indent by two spaces.
     halved = re.sub(r"^ +", lambda spaces: spaces[0][::2], "\n".join(test), flags=re.MULTILINE)
-    return Explanation(repro=repro, test=halved + "\n", test_file=dialect.test_file)
+    quoted = re.sub(r"(?<=[ (\[=])'([\w :]*)'", r'"\1"', halved) if '"' not in halved else halved
+    return Explanation((), repro, quoted + "\n", dialect.test_file, fooled_by=fooled_by)
 
 
-def _body(adapter: Adapter, subject: Subject) -> list[str]:
-    reference, dialect = subject.reference, adapter.dialect()
-    trial = reference.trial
+def _passes_on_cpu(adapter: Adapter, subject: Subject, context: object) -> bool:
+    """Run the script with the CPU as its backend, under a context."""
+    script = "\n".join(_body(adapter, Dialect(_CPU, scope="context"), subject))
+    try:
+        exec(script, {"torch": torch, "context": context})
+    except Exception:
+        return False
+    return True
+
+
+def _stubs_passing(adapter: Adapter, cause: Cause, subject: Subject) -> tuple[str, ...]:
+    tried = stubs(subject.reference.trial.call, cause.lowering.op)
+    passing = (s.returns for s in tried if _passes_on_cpu(adapter, subject, s) and s.was_used)
+    return tuple(dict.fromkeys(passing))
+
+
+def _body(adapter: Adapter, dialect: Dialect, subject: Subject) -> list[str]:
+    reference, trial = subject.reference, subject.reference.trial
     lines, moves = [], []
     for slot, tensor in trial.tensors.items():
         made = f"input{slot} = {subject.sources.get(slot) or source.literal(tensor)}"
@@ -94,9 +122,11 @@ def _body(adapter: Adapter, subject: Subject) -> list[str]:
     runner = "run"
     if reference.rule.comparison == "distribution":
         runner = "moments"
+        is_heavy = any(dispatch.family in _HEAVY_TAILED for dispatch in reference.dispatches)
         lines += [
             "def moments(device):",
             f"    draws = torch.stack([run(device)[0].flatten()[:8] for _ in range({_DRAWS})])",
+            *["    draws = draws.atan()  # The tails are too heavy to average."] * is_heavy,
             "    return [draws.double().mean(0), draws.double().T.cov()]",
             "",
         ]
@@ -162,6 +192,8 @@ def _gradient_steps(dialect: Dialect, subject: Subject) -> list[str]:
         *_call_lines(dialect, call),
         f"return sum((each{power} * weights(each)).sum() for each in [{', '.join(outputs)}])",
     ]
+    results = f"gradient({names})"
+    results = f"(function({names}), *{results})" if subject.with_value else results
     own = (
         "by_autograd"
         if dialect.gradient == "by_autograd"
@@ -176,7 +208,7 @@ def _gradient_steps(dialect: Dialect, subject: Subject) -> list[str]:
         "    loss = function(*(each.requires_grad_() for each in inputs)) + 0 * inputs[0].sum()",
         "    return torch.autograd.grad(loss, inputs, materialize_grads=True)",
         f"gradient = {own.replace('wrt', str(tuple(range(len(call.wrt)))))}",
-        f"return [each.to('cpu') for each in gradient({names})]",
+        f"return [each.to('cpu') for each in {results}]",
     ]
 
 

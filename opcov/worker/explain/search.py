@@ -2,11 +2,8 @@
 
 import contextlib
 import itertools
-import runpy
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -14,10 +11,11 @@ from opcov.calls import recipes
 from opcov.calls.arguments import Unsupported, short_name
 from opcov.errors import one_line
 from opcov.records.cases import Case
-from opcov.records.guidance import ExplainJob, Explanation, ReproJob, Tried
+from opcov.records.guidance import ExplainJob, Explanation, Tried
 from opcov.worker.backend import Backend
 from opcov.worker.explain import source, variations
 from opcov.worker.explain.scripts import Subject, write_scripts
+from opcov.worker.explain.stubs import fooled_by
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess, reference_for
 from opcov.worker.judge.blame import causes_of
 from opcov.worker.judge.comparison import Judgement
@@ -41,13 +39,25 @@ def explain(backend: Backend, job: ExplainJob) -> Explanation:
             triggers = ("A write through one view, then a read through another.",)
             subject = _aliased(job)
         else:
-            triggers, subject = _Search(backend, job).run()
+            triggers, subject = _Search(backend, replace(job, case=_most_telling(job))).run()
     except Exception as error:
         return Explanation(obstacle=f"it did not fail again ({one_line(error)})")
     try:
         return replace(write_scripts(backend.adapter, job.cause, subject), triggers=triggers)
     except Unsupported as error:
         return Explanation(triggers, obstacle=str(error))
+
+
+def _most_telling(job: ExplainJob) -> Case:
+    """The first case that no stub would pass, or else the one that the fewest would."""
+    counts = {}
+    for case in (job.case, *job.spares):
+        with contextlib.suppress(Exception):
+            trial = Trial.of(reduced(case) or case)
+            counts[case.id] = len(fooled_by(trial, job.cause.lowering.op)), case
+            if not counts[case.id][0]:
+                break
+    return min(counts.values(), key=lambda pair: pair[0], default=(0, job.case))[1]
 
 
 def _aliased(job: ExplainJob) -> Subject:
@@ -90,6 +100,7 @@ class _Search:
     def run(self) -> tuple[tuple[str, ...], Subject]:
         original, triggers = self._trial, []
         if self._job.search:
+            self._sharpen()
             self._shrink()
             triggers = self._simplify_values()
             if not self._has_the_same_cause():
@@ -131,6 +142,24 @@ class _Search:
         causes = causes_of(self._backend, found) if found.failed else ()
         return any(cause.lowering.id == self._job.cause.lowering.id for cause in causes)
 
+    def _stubs_passing(self, trial: Trial) -> set[str]:
+        return fooled_by(trial, self._job.cause.lowering.op) if _is_valid(trial) else set()
+
+    def _is_as_telling(self, trial: Trial) -> bool:
+        """Pooling a 2x2 image to 2x2 still fails, but returning the input would cure it."""
+        passing = self._stubs_passing(trial)
+        return not passing or passing <= self._stubs_passing(self._trial)
+
+    def _sharpen(self) -> None:
+        """While a stub would pass, try other values and larger sizes."""
+        passing = self._stubs_passing(self._trial)
+        for other in _livelier(self._trial) if passing else ():
+            fewer = self._stubs_passing(other)
+            if fewer < passing and self._fails(other, _SHRINK_RUNS):
+                self._trial, passing = other, fewer
+            if not passing:
+                break
+
     def _shrink(self) -> None:
         if self._trial.views and self._fails(flat := self._trial.without_views()):
             self._trial = flat
@@ -139,7 +168,7 @@ class _Search:
             # Sizes of 0 and 1 are special cases with faults of their own.
             for size in (size for size in (2, 3, 4, 6, 8, 16, 32) if size < now):
                 smaller = variations.resized(self._trial, axes, size)
-                if self._fails(smaller, _SHRINK_RUNS):
+                if self._is_as_telling(smaller) and self._fails(smaller, _SHRINK_RUNS):
                     self._trial = smaller
                     break
 
@@ -156,7 +185,7 @@ class _Search:
             for pattern in source.PATTERNS:
                 values, text = source.patterned(pattern, slot, tensor)
                 changed = replace(self._trial, tensors={**self._trial.tensors, slot: values})
-                fails = self._fails(changed)
+                fails = self._fails(changed) if self._is_as_telling(changed) else None
                 if fails:
                     self._trial, self._sources[slot] = changed, text
                     break
@@ -227,6 +256,25 @@ def _is_valid(trial: Trial) -> bool:
     return True
 
 
+def _livelier(trial: Trial) -> Iterator[Trial]:
+    def varied(each: Trial, scale: int) -> Trial:
+        pattern = next(iter(source.PATTERNS))
+        tensors = {
+            slot: (source.patterned(pattern, slot, t.float())[0] * scale).to(t.dtype)
+            for slot, t in each.tensors.items()
+        }
+        return replace(each, tensors=tensors)
+
+    if sum(tensor.numel() for tensor in trial.tensors.values()) > _REPAIRABLE:
+        return
+    trial = trial.without_views()
+    yield from (varied(trial, scale) for scale in (1, 10))
+    for axes in variations.axis_groups(trial):
+        size = trial.tensors[axes[0][0]].shape[axes[0][1]]
+        grown = variations.resized(trial, axes, 2 * size + 1)
+        yield from (varied(grown, 10), grown)
+
+
 def _made_valid(trial: Trial) -> Trial:
     """Another `groups` or `ceil_mode` may need one axis to change with it."""
     if sum(tensor.numel() for tensor in trial.tensors.values()) > _REPAIRABLE:
@@ -249,27 +297,3 @@ def _summary(tensor: torch.Tensor) -> str:
         return "which include NaN or infinity"
     values = tensor.abs() if tensor.is_complex() else tensor
     return f"which run from {float(values.min()):.4g} to {float(values.max()):.4g}"
-
-
-def run_repro(backend: Backend, job: ReproJob) -> int:
-    """Run a repro as its own `__main__`, and return the exit status that Python would give."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "repro.py")
-        path.write_text(job.script, encoding="utf-8")
-        try:
-            runpy.run_path(str(path), run_name="__main__")
-        except SystemExit as stop:
-            return int(stop.code or 0)
-        except Exception as error:
-            return 1 if _is_about_the_backend(error, path) else 2
-    return 0
-
-
-def _is_about_the_backend(error: Exception, path: Path) -> bool:
-    """A script that fails before it has the CPU's answer shows nothing."""
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_code.co_filename != str(path):
-        traceback = traceback.tb_next
-    lines = path.read_text(encoding="utf-8").splitlines()
-    passed = lines[: traceback.tb_lineno - 1] if traceback else []
-    return any(line.startswith("expected =") for line in passed) or "child =" in lines[len(passed)]

@@ -55,7 +55,11 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
         scalars = all(trial.tensors[slot].dim() == 0 for slot in trial.host)
         advice = None if scalars or _TAKES_HOST_TENSORS.search(label) else _PLACEMENT_ADVICE
         context = "the model mixes a CPU tensor with the backend's: "
-        return cause(Lowering(f"placement:{label}", label, kind="placement"), context, advice)
+        lowering = Lowering(f"placement:{label}", label, kind="placement")
+        if advice is None and (piece := failure.attempt.evidence.raised_in):
+            # That piece has to take the CPU tensor, so this is one blocker with its other faults.
+            lowering = replace(lowering, id=piece.id, source=piece.source)
+        return cause(lowering, context, advice)
     if trial.call.op == "torch.Tensor.numpy" and isinstance(failure.attempt.error, TypeError):
         return cause(Lowering(label, label, kind="placement"), "", "Call .cpu() before .numpy().")
     if trial.call.jit and failure.outcome == "error" and _depends_on_data(failure.reference):
@@ -88,8 +92,12 @@ def _depends_on_data(reference: Reference) -> bool:
 
 
 def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
-    """The faulty inner calls of a composite. One that raises is bypassed, to see what it hides."""
+    """The faulty inner calls of a composite. Each is then replaced by a right one.
+
+    That shows what it hides. If the call then fails just as before, the composite is at fault too.
+    """
     causes: dict[str, Cause] = {}
+    remaining: list[Cause] = []
     with contextlib.ExitStack() as bypasses:
         while True:
             found = list(_inner_causes(backend, failure))[::-1]
@@ -98,6 +106,9 @@ def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
                 found = found[:1]
             if failure.outcome == "missing":
                 found.append(own_cause(backend, failure))
+            # Unless another inner call explains it.
+            is_explained = any(cause.lowering.id not in causes for cause in found)
+            found, remaining = found + remaining * (not is_explained), []
             fresh = [
                 cause for cause in found if causes.setdefault(cause.lowering.id, cause) is cause
             ]
@@ -105,16 +116,20 @@ def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
             if (bypass := _bypass(backend, failure, ops)) is None:
                 break
             bypasses.enter_context(bypass)
-            failure = assess(backend, failure.reference.trial)
+            before, failure = failure, assess(backend, failure.reference.trial)
             if not failure.failed:
                 break
+            ran = failure.attempt.evidence.lowerings
+            is_unmoved = failure.outcome == "wrong" and failure.detail == before.detail
+            if is_unmoved and not any(cause.lowering in ran for cause in fresh):
+                remaining.append(own_cause(backend, before))
     return tuple(causes.values())
 
 
 def _bypass(backend: Backend, failure: Assessment, ops: set[str]) -> Any:
-    """A context in which the ops that raise run on the CPU, where there can be one."""
+    """A context in which the faulty ops run on the CPU, where there can be one."""
     call = failure.reference.trial.call
-    if failure.attempt.error is None or call.jit or call.vjp:
+    if call.jit or call.vjp:
         return None
     if ops and all(op.startswith("aten.") for op in ops):
         with contextlib.suppress(operations.UnknownOperation):

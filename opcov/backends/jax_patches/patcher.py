@@ -1,0 +1,128 @@
+"""Trying edits to the source in the running backend, without writing a file."""
+
+import ast
+import contextlib
+import importlib
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcov.backends.jax_patches.draft import TENSOR, Draft
+from opcov.backends.jax_patches.proposals import Target, proposals
+from opcov.calls import operations
+from opcov.calls.labels import label
+from opcov.records.guidance import Breakage, Fix, Piece
+from opcov.records.verdicts import Lowering
+
+# A fix may need ops that are missing too. This many of those are fixed along with it.
+_FURTHER_OPS = 2
+
+
+class Patcher:
+    def __init__(self, adapter: Any) -> None:
+        self._env = adapter.env
+        self._tensor_class = type(adapter.upload(torch.zeros(1)))
+        self._package = adapter.package.__name__
+        self._folder = Path(adapter.package.__file__).parent
+
+    def keys_of(self, lowerings: Collection[Lowering], calls: Collection[str]) -> list[Any]:
+        """The entries of the backend's table by which these calls reach the blamed code."""
+        sources, ops = {each.source for each in lowerings}, {each.op for each in lowerings}
+        names = {key: operations.name_of(key) for key in self._env._ops}
+        return [
+            key
+            for key, name in names.items()
+            if (label(name) in ops or name in calls) and self._source_of(key) in sources
+        ]
+
+    def _source_of(self, key: Any) -> str:
+        function = inspect.unwrap(self._env._ops[key].func)
+        code = getattr(
+            function if inspect.isroutine(function) else function.__call__, "__code__", 0
+        )
+        if not inspect.iscode(code):
+            return ""
+        path = code.co_filename.removeprefix(f"{self._folder.parent}/")
+        return f"{path}:{code.co_firstlineno}"
+
+    def fix(
+        self, breakage: Breakage, obstacle: Callable[[], str | None], refused: Collection[Fix]
+    ) -> Fix | None:
+        """The first edit under which `obstacle` finds none. That names any op that is missing."""
+        target = Target(
+            tuple(map(operations.resolve, breakage.overloads)),
+            tuple(self.keys_of(breakage.lowerings, breakage.calls)),
+            tuple(call for call in breakage.calls if call.startswith("torch.")),
+            breakage.host_positions,
+            tuple(self._methods(breakage.pieces)),
+        )
+        cures = self._cures(Draft(self._folder), target, obstacle, _FURTHER_OPS)
+        fixes = (Fix(summary, draft.diff()) for summary, draft in cures)
+        return next((fix for fix in fixes if fix.diff not in [r.diff for r in refused]), None)
+
+    def _methods(self, pieces: Collection[Piece]) -> Iterator[str]:
+        """The overridden methods that are blamed, or that a blamed decomposition calls."""
+        for name, method in vars(self._tensor_class).items():
+            if inspect.isfunction(method) and hasattr(torch.Tensor, name) and name[0] != "_":
+                for piece in pieces:
+                    is_own = piece.source.startswith(f"{self._package}/{TENSOR}:")
+                    is_pytorchs = piece.source.startswith("torch/")
+                    if (is_own and f"def {name}(" in piece.text) or (
+                        is_pytorchs and f".{name}(" in piece.text
+                    ):
+                        yield name
+
+    def _cures(
+        self, base: Draft, target: Target, obstacle: Callable[[], str | None], further: int
+    ) -> Iterator[tuple[str, Draft]]:
+        for summary, draft in proposals(base, target):
+            try:
+                with self._applied(draft):
+                    missing = obstacle()
+                if missing is None:
+                    yield summary, draft
+                    continue
+                op: Any = operations.resolve(missing)
+                op = op if hasattr(op, "overloadpacket") else op.default
+            except Exception:
+                continue
+            if further and op not in target.overloads:
+                for more, both in self._cures(draft, Target((op,)), obstacle, further - 1):
+                    yield f"{summary}; also {more}", both
+
+    @contextlib.contextmanager
+    def _applied(self, draft: Draft) -> Iterator[None]:
+        """Runs the statements that the draft changes, in their own modules."""
+        registry = importlib.import_module(f"{self._package}.ops.ops_registry")
+        modules = {
+            file: vars(importlib.import_module(f"{self._package}.{file[:-3].replace('/', '.')}"))
+            for file in draft.texts.keys() - {TENSOR}
+        }
+
+        def tables() -> list[dict[Any, Any]]:
+            # Asked for each time, since a detour puts a copy in place of the environment's table.
+            own = (self._env._ops, getattr(self._env, "_decomps", {}))
+            return [*own, registry.all_aten_ops, registry.all_torch_functions]
+
+        before = [dict(each) for each in (*tables(), *modules.values())]
+        methods = {name: vars(self._tensor_class)[name] for name in draft.dropped_methods}
+        try:
+            for name in methods:
+                delattr(self._tensor_class, name)
+            for table in tables():
+                for key in draft.dropped:
+                    table.pop(key, None)
+            for file, namespace in modules.items():
+                module = ast.Module(draft.new_statements(file), [])
+                exec(compile(module, str(self._folder / file), "exec"), namespace)
+            self._env.load_ops()
+            yield
+        finally:
+            for name, method in methods.items():
+                setattr(self._tensor_class, name, method)
+            for table, content in zip((*tables(), *modules.values()), before, strict=True):
+                table.clear()
+                table.update(content)

@@ -1,0 +1,78 @@
+"""The defect that a user means by an op's name, and the cases by which to judge its fix."""
+
+import contextlib
+import difflib
+from collections.abc import Iterator
+
+from opcov.checking.checker import cases_of
+from opcov.checking.selection import as_checked, matches
+from opcov.errors import OpcovError, suggestion
+from opcov.records.cases import Case
+from opcov.records.names import base_name, without_overload
+from opcov.records.traces import Trace
+from opcov.reports.layout import Defect, Layout
+from opcov.tracers import targets
+
+_NEAREST = 3
+_MODELS = 8
+
+
+def defects_named(layout: Layout, name: str, backend: str | None) -> list[Defect]:
+    """Those that go by this name, with the one to fix first."""
+    backends = [info.name for info in layout.run.backends]
+    if backend is not None and backend not in backends:
+        hint = suggestion(backend, backends)
+        raise OpcovError(
+            f"This run has no backend {backend!r}.{hint} It has {', '.join(backends)}."
+        )
+    defects = [each for each in layout.defects.values() if backend in (None, each.backend)]
+    defects.sort(key=lambda defect: not defect.is_patchable)
+    name = name.strip().removeprefix("torch.ops.")
+    op = without_overload(name) if name.startswith("aten") else name
+    bare = base_name(name) if name.startswith("torch.") else op
+    for found in (
+        [each for each in defects if name == each.id or matches(each.first.op, (op,))],
+        [each for each in defects if any(matches(n, (op,)) for n in _other_names(layout, each))],
+        [each for each in defects if matches(each.first.op, (bare,))],
+    ):
+        if found:
+            return found
+    ops = {each.first.op for each in defects}
+    if not ops:
+        raise OpcovError(f"{name!r} is not a blocker, since this run has none.")
+    spellings = {spelling: each for each in ops for spelling in (each, base_name(each))}
+    close = difflib.get_close_matches(op, spellings, 2 * _NEAREST, cutoff=0)
+    nearest = ", ".join([*dict.fromkeys(map(spellings.__getitem__, close))][:_NEAREST])
+    raise OpcovError(f"{name!r} is not a blocker in this run. The nearest: {nearest}. See ops.csv.")
+
+
+def _other_names(layout: Layout, defect: Defect) -> Iterator[str]:
+    """The functions that models call, and the ops that the blamed code is registered for."""
+    yield from (op for piece in defect.remedy.pieces for op in piece.ops)
+    for row in layout.run.verdicts:
+        if row.backend == defect.backend and defect.id in row.blockers:
+            yield row.op
+
+
+def failing_cases(layout: Layout, defect: Defect) -> tuple[Case, ...]:
+    """The run holds them, unless it was made without guides. Then a bundled trace may."""
+    if defect.remedy.cases:
+        return defect.remedy.cases
+    rows = (row for (name, _), row in layout.verdicts.items() if name == defect.backend)
+    wanted = {row.case for row in rows if defect.id in row.blockers}
+    if not wanted:
+        raise OpcovError(
+            f"Only the whole model shows the fault in {defect.first.op}, so there is no call to "
+            "test a patch on. See the model's guide."
+        )
+    found: dict[str, Case] = {}
+    for model in (name for name in defect.models[:_MODELS] if ":" in name):
+        with contextlib.suppress(OpcovError):
+            stored = (each for each in targets.resolve([model]) if isinstance(each, Trace))
+            found |= cases_of(as_checked(trace, layout.run.options) for trace in stored)
+    if not wanted & found.keys():
+        raise OpcovError(
+            f"This run does not hold the failing calls of {defect.first.op}. "
+            "Check the model again, without --no-guides."
+        )
+    return tuple(case for case in found.values() if case.id in wanted)

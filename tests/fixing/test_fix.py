@@ -1,0 +1,138 @@
+"""`opcov fix`, from a run to a patch in a checkout."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import check, opcov, write_model
+
+from opcov import OpcovError, Run
+from opcov.fixing.choosing import defects_named, failing_cases
+from opcov.formats.runfile import read_run
+from opcov.reports.layout import Layout
+
+BODY = """\
+pooled = F.adaptive_max_pool2d(x[None], (2, 2))
+triple = x.mul(3)
+whole = triple - triple.type_as(pooled.long())
+rows = x.mul(2)[torch.tensor([2, 0])]
+scaled = x.mul(4)
+scaled.narrow(1, 0, 2).mul_(2)
+return x.mul(2).erfc_(), pooled, whole, rows, scaled, torch.full_like(x, 2, layout=torch.strided)"""
+# Registers a stub, then runs the tests in a folder.
+WITH_STUBS = """
+import sys, unittest, jax.numpy as jnp, torch, torchax
+env = torchax.default_env()
+def passes():
+    tests = unittest.defaultTestLoader.discover("test")
+    assert tests.countTestCases() == 1
+    return unittest.TextTestRunner().run(tests).wasSuccessful()
+def right(x, size):
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        pooled = torch.ops.aten.adaptive_max_pool2d(env.j2t_copy(x), size)
+    return tuple(jnp.asarray(each.numpy()) for each in pooled)
+stubs = [lambda x, size: (x, jnp.zeros(x.shape, int))]
+stubs += [lambda x, size: tuple(map(jnp.zeros_like, right(x, size)))]
+results = [passes()]
+for lowering in (*stubs, right):
+    op = torch.ops.aten.adaptive_max_pool2d.default
+    env._ops[op] = torchax.ops.ops_registry.Operator(op, lowering, True, False, False, False)
+    results.append(passes())
+print(results)
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fixing")
+    model = write_model(folder, "several", BODY)
+    return check(folder / "out", model, "--mode", "eager", "--no-whole-model", guides=True)
+
+
+@pytest.fixture(scope="module")
+def layout(run):
+    return Layout(read_run(run["folder"]))
+
+
+def apply(patch, checkout):
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd=checkout, check=True)
+
+
+def test_a_verified_patch_holds_the_fix_and_a_test(run, torchax_checkout):
+    done = opcov("fix", "erfc_", "--run", run["folder"], cwd=torchax_checkout)
+    assert done.returncode == 0, done.stderr
+    assert "passes the gate" in done.stdout
+    status = ["git", "status", "--porcelain", "--ignored"]
+    assert subprocess.check_output(status, cwd=torchax_checkout) == b""
+    apply(done.stdout, torchax_checkout)
+    entry = "  torch.ops.aten.erfc_: op_base.InplaceOp(torch.ops.aten.erfc),\n"
+    assert entry in (torchax_checkout / "torchax/ops/jaten.py").read_text()
+    assert len(list(torchax_checkout.glob("test/test_erfc_*.py"))) == 1
+
+
+def test_without_a_fix_the_patch_holds_a_test_that_no_stub_passes(run, torchax_checkout):
+    done = opcov("fix", "F.adaptive_max_pool2d", "--run", run["folder"])
+    assert done.returncode == 1, done.stderr
+    for wanted in ("aten::adaptive_max_pool2d(Tensor self", "torchax/ops/jaten.py"):
+        assert wanted in done.stdout
+    assert done.stdout.count("diff --git") == 1
+    apply(done.stdout, torchax_checkout)
+    printed = subprocess.check_output([sys.executable, "-c", WITH_STUBS], cwd=torchax_checkout)
+    assert printed.decode().strip() == "[False, False, False, True]"
+
+
+@pytest.mark.parametrize(
+    ("op", "edit"),
+    [
+        ("aten.full_like", "layout=None"),
+        ("aten.type_as", "-  def type_as(self, other):"),
+        ("aten.index", "self._env.to_xla(t)"),
+    ],
+)
+def test_kinds_of_fix(layout, torchax_checkout, op, edit):
+    fix = layout.by_op["torchax", op].remedy.fix
+    assert edit in fix.diff
+    apply(fix.diff, torchax_checkout)
+
+
+def test_blame_lands_where_the_edit_belongs(run, layout):
+    assert "lowering of `aten.slice`" in Run.load(run["folder"]).guide("several")
+    assert defects_named(layout, "aten.slice", None)[0].first.op == "aten.narrow"
+    index = layout.by_op["torchax", "aten.index"]
+    assert "def getitem(" in index.remedy.pieces[0].text
+    assert index.remedy.suffices
+
+
+def test_no_stub_passes_any_repro(layout):
+    found = [each for defect in layout.defects.values() for each in defect.explanations]
+    assert len(found) == 6
+    assert all(each.repro and each.expected and not each.fooled_by for each in found)
+
+
+@pytest.mark.parametrize(
+    "name", ["aten::erfc_", "torch.ops.aten.erfc_.default", "torch.Tensor.erfc_"]
+)
+def test_an_op_goes_by_any_of_its_names(layout, name):
+    assert defects_named(layout, name, None)[0].first.op == "aten.erfc_"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["aten.erfc"], "is not a blocker in this run. The nearest: aten.erfc_, "),
+        (["erfc_", "--backend", "torch_xla"], "It has torchax."),
+    ],
+)
+def test_bad_usage(run, arguments, message):
+    done = opcov("fix", *arguments, "--run", run["folder"])
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert message in done.stderr
+
+
+def test_a_run_without_guides_has_no_cases_to_go_by(run, tmp_path):
+    document = json.loads((run["folder"] / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(document | {"guidance": []}))
+    bare = Layout(read_run(tmp_path))
+    with pytest.raises(OpcovError, match="without --no-guides"):
+        failing_cases(bare, bare.by_op["torchax", "aten.erfc_"])

@@ -1,0 +1,62 @@
+"""Guides, and the summary that a notebook shows."""
+
+import pytest
+from markdown_it import MarkdownIt
+from sample_run import HOSTILE, sample_run
+
+from opcov import Run
+
+
+@pytest.fixture(scope="module")
+def run():
+    return Run(sample_run())
+
+
+def test_a_guide_opens_with_three_answers(run):
+    runs, first, today = run.guide("pooler").split("\n\n")[1].splitlines()
+    assert runs.endswith("`export`. No on `torchax` in `eager`, `export`.")
+    assert "(silently wrong), starting from `opcov fix aten.avg_pool2d --backend torchax`" in first
+    assert "The model as it is, on `torch_xla`" in today
+    assert "Importing `workaround.py`" in today
+    # One of its two blockers has no stand-in.
+    assert "workaround" not in run.guide(HOSTILE).split("\n\n")[1]
+
+
+def test_each_blocker_appears_once_with_its_modes(run):
+    guide = run.guide(HOSTILE)
+    assert guide.count("\n### ") == guide.count("**Modes:** `eager`, `export`") == 2
+
+
+def test_an_incomplete_model_is_never_said_to_run_right(run):
+    line = next(line for line in run.guide("opaque").splitlines() if "**incomplete**" in line)
+    assert "not known to be right" in line
+    assert "runs right" not in line
+
+
+def test_a_status_has_its_grounds_and_its_routes(run):
+    guide = run.guide("trainer")
+    assert "a live run through jax_value_and_grad, 7 calls left out" in guide
+    assert "does not run through `loss.backward()`: `it has no grad_fn`" in guide
+    assert "`host_read` at `decoder.py:22`, 8 times. Keep it on the device." in guide
+
+
+def test_a_fault_of_the_program_points_at_the_users_line(run):
+    guide = run.guide("tied")
+    assert "**Do first:** Change the model at `net.py:9`." in guide
+    assert "opcov fix" not in guide
+    assert "Repro" not in guide
+
+
+@pytest.mark.parametrize("model", [HOSTILE, "tied", "lost"])
+def test_users_text_stays_text(run, model):
+    html = MarkdownIt().render(run.guide(model))
+    assert "&lt;img" in html
+    assert not any(markup in html for markup in ("<img", "</script", 'href="d"', "<strong>b<"))
+
+
+def test_a_notebook_gets_tables(run):
+    html = run._repr_html_()
+    assert html.count("<table") == 2
+    assert "silently wrong" in html
+    assert "&lt;img" in html
+    assert "<img" not in html
