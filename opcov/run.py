@@ -49,6 +49,11 @@ class Run:
         return tables.fallbacks(self._run)
 
     @cached_property
+    def hazards(self) -> pd.DataFrame:
+        """What makes each model slow on a backend, and where. These block nothing."""
+        return tables.hazards(self._run)
+
+    @cached_property
     def cases(self) -> pd.DataFrame:
         """One row for each distinct call, backend and mode."""
         return tables.cases(self._run)
@@ -86,6 +91,7 @@ class Run:
             write_atomically(folder / f"{name}.csv", tables.to_csv(getattr(self, name)))
         for name, table in (
             ("latent", self.latent),
+            ("hazards", self.hazards),
             ("ledger", ledger.table(self._run.traces)),
         ):
             if len(table) or (folder / f"{name}.csv").exists():

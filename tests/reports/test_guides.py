@@ -54,6 +54,10 @@ def test_users_text_stays_text(run, model):
     assert not any(markup in html for markup in ("<img", "</script", 'href="d"', "<strong>b<"))
 
 
+def test_hazards_are_a_table(run):
+    assert set(run.hazards.site) == {"decoder.py:22"}
+
+
 def test_a_notebook_gets_tables(run):
     html = run._repr_html_()
     assert html.count("<table") == 2
