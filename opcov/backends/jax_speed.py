@@ -21,9 +21,13 @@ def lighten_compilation() -> None:
     # Only a profiler reads these.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     # Some lowerings compile the same slow program on every call, and workers share others.
-    if (scratch := os.environ.get("OPCOV_SCRATCH")) and not jax.config.jax_compilation_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", os.path.join(scratch, "jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", _SLOW_SECONDS)
+    # Two builds, and two edits of one lowering, share most of even their smallest programs.
+    kept = os.environ.get("OPCOV_PROGRAMS")
+    folder = kept or os.environ.get("OPCOV_SCRATCH")
+    if folder and not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", os.path.join(folder, "jax"))
+        least = 0 if kept else _SLOW_SECONDS
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", least)
     # Loading MLIR's dialects into a new context is a third of the cost of a small program.
     mlir: Any = importlib.import_module("jax._src.interpreters.mlir")
     make = getattr(mlir, "make_ir_context", None)

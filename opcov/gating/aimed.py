@@ -10,6 +10,7 @@ from pathlib import Path
 from opcov.backends import fingerprint
 from opcov.backends.descriptors import describe
 from opcov.cache.store import Store
+from opcov.cache.verdicts import Cache
 from opcov.checking.selection import matches
 from opcov.errors import OpcovError, some
 from opcov.formats.files import scratch_folder
@@ -23,6 +24,7 @@ from opcov.gating.findings import Findings, Untested
 from opcov.gating.library import Library
 from opcov.records.aiming import Outline, OutlineJob
 from opcov.records.backends import Settings
+from opcov.records.jobs import Code, Survey
 from opcov.runtime.environments import BackendSpec
 from opcov.runtime.pool import Server
 from opcov.runtime.resources import Resources
@@ -65,11 +67,9 @@ class Stand:
 
     @cached_property
     def servers(self) -> list[Server]:
-        specs = filter(None, (self.spec, self.against))
-        return [
-            self.stack.enter_context(closing(start_server(s, self.settings, self.scratch)))
-            for s in specs
-        ]
+        terms = (self.settings, self.scratch, self.resources.cache)
+        started = (start_server(spec, *terms) for spec in (self.spec, self.against) if spec)
+        return [self.stack.enter_context(closing(server)) for server in started]
 
     @cached_property
     def library(self) -> Library:
@@ -122,7 +122,7 @@ def compare(on: Stand, change: Change, terms: Terms) -> Findings:
     base, head = on.builds(change)
     contest = Contest(on.plain, base, head, on.library, diff)
     try:
-        _prepare(on, contest, change, found)
+        index = _prepare(on, contest, change, found)
         if is_python:
             after: Outline = head.ask(OutlineJob())
             before = base.cache.recall("outline", Outline) or base.ask(OutlineJob())
@@ -132,7 +132,7 @@ def compare(on: Stand, change: Change, terms: Terms) -> Findings:
             found.notes.append("opcov cannot see which lines of compiled code ran.")
         aims = _chosen(aims, terms.ops)
         if aims:
-            on.library.index(on.plain)
+            on.library.index(on.plain, index)
         contest.enter(aims)
         _contend(contest, found, change, terms, deadline)
     finally:
@@ -148,7 +148,8 @@ def compare(on: Stand, change: Change, terms: Terms) -> Findings:
     return found
 
 
-def _prepare(on: Stand, contest: Contest, change: Change, found: Findings) -> None:
+def _prepare(on: Stand, contest: Contest, change: Change, found: Findings) -> Cache:
+    """Start the head and give each build its cache. Returns the one for OpInfo's index."""
     base, head = contest.base, contest.head
     info, setting = head.describe(), head.setting()
     other = base.setting() if on.against else setting
@@ -161,6 +162,8 @@ def _prepare(on: Stand, contest: Contest, change: Change, found: Findings) -> No
         on.plain.use_cache(on.store, setting, fingerprint.digest_files(_SAMPLERS))
         base.use_cache(on.store, other, _digest(change.before) if base.root else "")
         found.notes += filter(None, [base.cache.why_empty(f"base {on.spec.name}")])
+    key = fingerprint.digest(info.libraries["torch"], fingerprint.digest_files(_SAMPLERS))
+    return Cache(on.store, Survey(key, key, Code(key, key)) if on.resources.cache else None)
 
 
 def _chosen(aims: Sequence[Aim], globs: tuple[str, ...]) -> list[Aim]:

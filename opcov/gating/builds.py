@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from opcov.backends.descriptors import describe
+from opcov.cache.programs import programs_folder
 from opcov.cache.store import Store, digest
 from opcov.cache.verdicts import Cache
 from opcov.errors import OpcovError
@@ -26,10 +27,11 @@ How = Literal["trace", "run", "blame"]
 _BATCH = 32
 
 
-def start_server(spec: BackendSpec, settings: Settings, scratch: Path) -> Server:
+def start_server(spec: BackendSpec, settings: Settings, scratch: Path, is_cached: bool) -> Server:
     """It imports torch at once, so that this overlaps with other work."""
     server = Server(scratch)
     variables = spec.environment() | dict.fromkeys(("TMPDIR", "OPCOV_SCRATCH"), str(scratch))
+    variables["OPCOV_PROGRAMS"] = str(programs_folder() if is_cached else scratch)
     arguments = (spec.adapter, spec.name, settings)
     try:
         server.execute(spec.python, variables, "opcov.worker.builds:Builds", *arguments)
@@ -114,16 +116,18 @@ class Build:
                     self.cache.keep(f"{how} {done.job.case.id}", seen)
         return found
 
-    def answers(self, jobs: Sequence[Any], kind: type[T]) -> list[T | None]:
+    def answers(
+        self, jobs: Sequence[Any], kind: type[T], cache: Cache | None = None
+    ) -> list[T | None]:
         """For each job its result, from the cache where possible. None if it gave none."""
-        names = {id(job): digest(repr(job)) for job in jobs}
-        found = {name: self.cache.recall(name, kind) for name in names.values()}
+        names, cache = {id(job): digest(repr(job)) for job in jobs}, cache or self.cache
+        found = {name: cache.recall(name, kind) for name in names.values()}
         for done in self.run([job] for job in jobs if found[names[id(job)]] is None):
             if isinstance(done.result, str):
                 raise OpcovError(f"PyTorch's OpInfo does not load: {done.result}")
             if done.result is not None and not isinstance(done.result, Lost):
                 found[names[id(done.job)]] = done.result
-                self.cache.keep(names[id(done.job)], done.result)
+                cache.keep(names[id(done.job)], done.result)
         return [found[names[id(job)]] for job in jobs]
 
     def rest(self) -> None:

@@ -13,7 +13,7 @@ from opcov.gating.diffs import Diff
 from opcov.gating.duels import Duel, slowdown
 from opcov.gating.lanes import Lane, Order, Tier
 from opcov.gating.library import Library
-from opcov.records.aiming import Line, Seen, ShrinkJob
+from opcov.records.aiming import Line, Seen, ShrinkJob, VaryJob
 from opcov.records.cases import Case
 from opcov.records.verdicts import NARROWING, Verdict
 
@@ -110,11 +110,11 @@ class Contest:
         ]
         self.settle(wanted)
         for lane, order, duels in placed:
-            if order.variety == "lengths":
+            if isinstance(order.job, VaryJob) and order.variety == "lengths":
+                # A fix may well take more work than the fault did.
+                was_right = order.job.case.id not in {d.case.id for d in lane.duels if d.is_better}
+                was_right &= not any(duel.is_better for duel in duels)
                 for short, long in zip(duels[::2], duels[1::2], strict=False):
-                    was_right = all(
-                        d.verdicts[0].outcome == "ok" for d in (short, long) if d.verdicts
-                    )
                     if was_right and (found := slowdown(short, long)):
                         self.slow[long.case.id] = found
             lane.learn(order, duels)
@@ -179,11 +179,10 @@ def _reaches(aim: Aim, case: Case, seen: Seen | None) -> bool:
 def _to_run(order: Order, duels: list[Duel]) -> list[Duel]:
     """Those that may differ. This adds the compiled forms of some to `duels`."""
     reaching = [duel for duel in duels if duel.reaches]
-    reaching = (
-        [d for d in reaching if all(p is None or p.size < _UNROLLED for p in d.programs)]
-        if (order.variety == "lengths")
-        else reaching
-    )
+    if order.variety == "lengths":
+        # The others are there to be measured.
+        short = (d for d in reaching[1:2] if all(not p or p.size < _UNROLLED for p in d.programs))
+        return [duel for duel in short if not duel.is_same]
     differing = [duel for duel in reaching if not duel.is_same]
     # Tracing does not show how a tensor is moved, nor what code does only outside a trace.
     anyway = [duel for duel in reaching if duel.is_same][: _ANYWAY * (order.tier == Tier.FIRST)]
@@ -194,7 +193,7 @@ def _to_run(order: Order, duels: list[Duel]) -> list[Duel]:
     compiled += forward[-_COMPILED:] if order.variety is None and not compiled else []
     twins = [
         Duel(replace(d.case, call=replace(d.case.call, jit=True)), d.originals, True, d.programs)
-        for d in (compiled if order.variety != "lengths" else ())
+        for d in compiled
     ]
     duels += twins
     return [*differing, *anyway, *twins]

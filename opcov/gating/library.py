@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from opcov.cache.verdicts import Cache
 from opcov.formats.tracefile import read_trace
 from opcov.gating.builds import Build
 from opcov.records.aiming import IndexJob
@@ -39,9 +40,9 @@ class Library:
         for cases in self.kinds.values():
             cases.sort(key=size_of)
 
-    def index(self, plain: Build) -> None:
+    def index(self, plain: Build, cache: Cache) -> None:
         jobs = [IndexJob(part, _INDEX_PARTS) for part in range(_INDEX_PARTS)]
-        for part in () if self.entries else plain.answers(jobs, Index):
+        for part in () if self.entries else plain.answers(jobs, Index, cache):
             self.entries |= part or {}
 
     def kinds_of(self, stems: frozenset[str]) -> list[Kind]:
