@@ -77,7 +77,7 @@ def _lines(regression: Regression, quote: Quote) -> Iterator[str]:
     if regression.models:
         yield f"Breaks calls of {some(regression.models, quote)}"
     elif regression.users:
-        yield f"Called by {some(regression.users, quote)}, whose own inputs did not show it"
+        yield f"Called by {some(regression.users, quote)}"
 
 
 def _stretch(untested: Untested) -> str:
@@ -98,7 +98,7 @@ def _rest(found: Findings, quote: Quote) -> Iterator[str]:
     if found.ops:
         yield (
             f"Against {quote(found.base)}, the change reaches {listed(found.ops, quote)}. "
-            f"{_count(found.cases, 'case')}, of which {found.run:,} had to run on both builds."
+            f"{_count(found.cases, 'case')}, of which {found.run:,} had to be run."
         )
 
 

@@ -1,5 +1,6 @@
 """The gate on a change: from two trees of a backend to what the second does worse or better."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -31,6 +32,8 @@ from opcov.runtime.resources import Resources
 
 # The most seconds that go into learning which models a fix unblocks.
 _FOR_MODELS = 45
+# The seconds beyond the budget in which the base may still show what was fixed.
+_GRACE = 5
 _NAMED = 8
 
 
@@ -64,6 +67,7 @@ class Stand:
     scratch: Path
     stack: ExitStack
     store: Store = field(default_factory=Store)
+    base: Build | None = None
 
     @cached_property
     def servers(self) -> list[Server]:
@@ -80,15 +84,15 @@ class Stand:
         return Build("in this interpreter", self.spec, self.servers[0], None, self.resources)
 
     def builds(self, change: Change) -> tuple[Build, Build]:
-        head = Build(
-            "from the work tree",
-            self.spec,
-            self.servers[0],
-            self._root(change.after),
-            self.resources,
-        )
-        spec, root = self.against or self.spec, "" if self.against else self._root(change.before)
-        return Build(f"at {change.base}", spec, self.servers[-1], root, self.resources), head
+        """The base and the head. The next change to the same base finds its workers warm."""
+        root = "" if self.against else self._root(change.before)
+        if self.base is None or self.base.root != root:
+            if self.base:
+                self.base.rest()
+            spec = self.against or self.spec
+            self.base = Build(f"at {change.base}", spec, self.servers[-1], root, self.resources)
+        title, root = "from the work tree", self._root(change.after)
+        return self.base, Build(title, self.spec, self.servers[0], root, self.resources)
 
     def _root(self, tree: Tree) -> str:
         """A copy, so that importing leaves nothing in the checkout and later edits do no harm."""
@@ -136,7 +140,6 @@ def compare(on: Stand, change: Change, terms: Terms) -> Findings:
         contest.enter(aims)
         _contend(contest, found, change, terms, deadline)
     finally:
-        base.rest()
         head.rest()
     _account(contest, found, terms)
     stretches = [(a.file, a.line, b.last) for a, b in diff.unexecuted(contest.executed)]
@@ -187,8 +190,12 @@ def _contend(
         if not doubted:
             break
         confirmed += regressions.confirm(contest, doubted)
-    regressions.try_models(contest, [lane for lane in contest.lanes if lane.is_settled])
+    if terms.repros:
+        regressions.try_models(contest, [lane for lane in contest.lanes if lane.is_settled])
     found.regressions = regressions.regressions_of(contest, confirmed, change.prefix, terms.repros)
+    contest.set_deadline(deadline + _GRACE)
+    contest.ask_base()
+    contest.set_deadline(math.inf)
     found.fixes = fixes.fixes_of(contest)
     if found.fixes and not found.regressions:
         found.unblocked, unknown = fixes.unblocked(
@@ -204,7 +211,7 @@ def _account(contest: Contest, found: Findings, terms: Terms) -> None:
     """Say what was done, and what was not."""
     duels = {duel.case.id: duel for lane in contest.lanes for duel in lane.duels}
     found.ops = tuple(lane.aim.op for lane in contest.lanes)
-    found.cases, found.run = len(duels), sum(d.verdicts is not None for d in duels.values())
+    found.cases, found.run = len(duels), sum(d.after is not None for d in duels.values())
     found.unreached = tuple(
         lane.aim.op for lane in contest.lanes if not any(duel.is_telling for duel in lane.duels)
     )

@@ -52,8 +52,6 @@ class Build:
         self._pool = Pool(server, Limits(count, resources.timeout, resources.memory_bytes(count)))
         self.cache = Cache(Store(), None)
         self.deadline = math.inf
-        # How many of its answers came from the cache.
-        self.reused = 0
 
     def run(
         self,
@@ -103,7 +101,6 @@ class Build:
         for case in {case.id: case for case in cases}.values():
             if known := self.cache.recall(f"{how} {case.id}", Seen):
                 found[case.id] = known
-                self.reused += 1
             else:
                 groups[_shapes(case)].append(ExamineJob(case, how, watched))
         batches = [g[at : at + _BATCH] for g in groups.values() for at in range(0, len(g), _BATCH)]

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -15,10 +15,10 @@ from opcov.gating.lanes import Lane, Order, Tier
 from opcov.gating.library import Library
 from opcov.records.aiming import Line, Seen, ShrinkJob, VaryJob
 from opcov.records.cases import Case
-from opcov.records.verdicts import NARROWING, Verdict
+from opcov.records.verdicts import FAILURES, NARROWING, Verdict
 
 # Cases to a step. Fewer would leave workers idle, and more would be slow to stop.
-_STEP = 72
+_STEP, _FIRST = 48, 4
 # Of each order's cases, so many run compiled, and so many run although their programs are equal.
 _COMPILED, _ANYWAY = 1, 2
 # A program of more operations than this is measured and not run.
@@ -101,26 +101,44 @@ class Contest:
         placed = [
             (*pair, _duels(pair[1], cases or ())) for pair, cases in zip(orders, made, strict=True)
         ]
-        self._trace(placed)
-        wanted = [
-            duel
-            for lane, order, duels in placed
-            if even_if_settled or not lane.is_settled
-            for duel in _to_run(order, duels)
-        ]
-        self.settle(wanted)
+        heeded = [each for each in placed if even_if_settled or not each[0].is_settled]
+        self._trace(placed, heeded)
+        waiting: dict[Lane, list[Duel]] = defaultdict(list)
+        for lane, order, duels in heeded:
+            waiting[lane] += _to_run(order, duels)
+        for duels in waiting.values():
+            duels.sort(key=lambda duel: not (duel.case.call.jit and duel.programs[1] is None))
+        # A plain fault shows in a lane's first few cases, and then the others need not run.
+        first = {lane: duels[: _FIRST * (not lane.duels)] for lane, duels in waiting.items()}
+        self._settle([duel for duels in first.values() for duel in duels])
+        is_over = {lane: any(map(self.is_suspect, duels)) for lane, duels in first.items()}
+        self._settle(
+            [d for lane, ds in waiting.items() if not is_over[lane] for d in ds[len(first[lane]) :]]
+        )
         for lane, order, duels in placed:
             if isinstance(order.job, VaryJob) and order.variety == "lengths":
-                # A fix may well take more work than the fault did.
-                was_right = order.job.case.id not in {d.case.id for d in lane.duels if d.is_better}
-                was_right &= not any(duel.is_better for duel in duels)
-                for short, long in zip(duels[::2], duels[1::2], strict=False):
-                    if was_right and (found := slowdown(short, long)):
-                        self.slow[long.case.id] = found
-            lane.learn(order, duels)
+                self._measure(order.job.case, duels)
+            # An order that the deadline cut short is among what was left out.
+            lane.learn(order, duels, is_cut=time.time() > self.head.deadline)
             lane.is_settled |= any(map(self.is_suspect, duels))
 
-    def _trace(self, placed: Sequence[Placed]) -> None:
+    def ask_base(self) -> None:
+        """Run on the base what the head gets right, which can only show a fix."""
+        lanes = (lane for lane in self.lanes if not lane.is_settled)
+        duels = [duel for lane in lanes for duel in lane.duels if duel.after and not duel.before]
+        # Should the time run out, the models' own calls matter most.
+        for some in ([d for d in duels if d.originals], [d for d in duels if not d.originals]):
+            self._on_base(some)
+
+    def _measure(self, original: Case, duels: Sequence[Duel]) -> None:
+        for short, long in zip(duels[::2], duels[1::2], strict=False):
+            if found := slowdown(short, long):
+                # A fix may well take more work than the fault did.
+                old = _verdicts(self.base.examine([original, short.case], "run")).values()
+                if old and all(verdict.outcome not in FAILURES for verdict in old):
+                    self.slow[long.case.id] = found
+
+    def _trace(self, placed: Sequence[Placed], heeded: Sequence[Placed]) -> None:
         # Other values leave a program as it is, and were only made where the two differ.
         traced = [d for _, order, duels in placed if order.variety != "values" for d in duels]
         new = self._on_head([duel.case for duel in traced], "trace")
@@ -128,22 +146,22 @@ class Contest:
             for duel in duels:
                 seen = new.get(duel.case.id)
                 duel.reaches = order.variety == "values" or _reaches(lane.aim, duel.case, seen)
+        traced = [d for _, order, duels in heeded if order.variety != "values" for d in duels]
         old = self.base.examine([duel.case for duel in traced if duel.reaches], "trace")
         for duel in traced:
             duel.reaches &= duel.case.id in old
             if duel.reaches:
                 duel.programs = (old[duel.case.id].program, new[duel.case.id].program)
 
-    def settle(self, duels: Sequence[Duel]) -> None:
-        """Run the cases on both builds."""
-        cases = [duel.case for duel in duels]
-        new, old = (
-            _verdicts(self._on_head(cases, "run")),
-            _verdicts(self.base.examine(cases, "run")),
-        )
+    def _settle(self, duels: Sequence[Duel]) -> None:
+        """Run the cases on the head, and on the base where that could show a regression."""
+        new = _verdicts(self._on_head([duel.case for duel in duels], "run"))
         for duel in duels:
-            duel.reaches = duel.case.id in old and duel.case.id in new
-            duel.verdicts = (old[duel.case.id], new[duel.case.id]) if duel.reaches else None
+            duel.after = new.get(duel.case.id)
+        self._on_base([duel for duel in duels if not duel.is_right])
+        for duel in duels:
+            # The deadline may have come between.
+            duel.reaches = duel.after is not None and (duel.is_right or duel.before is not None)
         doubted = [duel.case for duel in duels if duel.is_newly_wrong and duel.binds_new_code]
         changed = {lane.aim.op for lane in self.lanes}
         for case, verdict in _verdicts(self._on_head(doubted, "blame")).items():
@@ -151,6 +169,11 @@ class Contest:
             own = (cause.lowering for cause in verdict.causes if cause.lowering.id != NARROWING)
             if verdict.outcome == "wrong" and any(lowering.op in changed for lowering in own):
                 self.newly_wrong.add(case)
+
+    def _on_base(self, duels: Sequence[Duel]) -> None:
+        old = _verdicts(self.base.examine([duel.case for duel in duels], "run"))
+        for duel in duels:
+            duel.before = old.get(duel.case.id)
 
     def _on_head(self, cases: Iterable[Case], how: How) -> dict[str, Seen]:
         found = self.head.examine(cases, how, self._watched)

@@ -1,6 +1,6 @@
 """One case on both builds, and what the difference between them amounts to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from opcov.records.aiming import Program
 from opcov.records.cases import Case
@@ -19,9 +19,15 @@ class Duel:
     # For a model's call, the ids of the full-size cases that this one stands for.
     originals: tuple[str, ...] = ()
     reaches: bool = False
-    # The base's first, then the head's. Verdicts are absent where no run was needed.
+    # The base's first, then the head's.
     programs: tuple[Program | None, Program | None] = (None, None)
-    verdicts: tuple[Verdict, Verdict] | None = field(default=None, repr=False)
+    # Absent where no run was needed.
+    before: Verdict | None = None
+    after: Verdict | None = None
+
+    @property
+    def verdicts(self) -> tuple[Verdict, Verdict] | None:
+        return (self.before, self.after) if self.before and self.after else None
 
     @property
     def is_same(self) -> bool:
@@ -31,13 +37,13 @@ class Duel:
     @property
     def is_right(self) -> bool:
         """Whether nothing is known against it at the head."""
-        return self.verdicts is None or self.verdicts[1].outcome == "ok"
+        return self.after is None or self.after.outcome == "ok"
 
     @property
     def is_telling(self) -> bool:
         """Whether a fault at the head could have shown in it."""
         if self.verdicts is None:
-            return self.is_same
+            return self.is_same or (self.after is not None and self.is_right)
         return any(
             verdict.outcome not in (*FAILURES, "unchecked") for verdict in self.verdicts
         ) or (self.is_newly_wrong)

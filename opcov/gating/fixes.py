@@ -27,17 +27,15 @@ def fixes_of(contest: Contest) -> tuple[Fix, ...]:
 def unblocked(contest: Contest, deadline: float) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The models that a fix frees, and those that it may free but there was no time for."""
     library = contest.library
-    duels = [duel for lane in contest.lanes for duel in lane.duels if duel.verdicts]
+    duels = [duel for lane in contest.lanes for duel in lane.duels if duel.after]
     fails = {
-        case: duel.verdicts[1].outcome in FAILURES
+        case: duel.after.outcome in FAILURES
         for duel in duels
-        if duel.verdicts and not duel.case.call.jit
+        if duel.after and not duel.case.call.jit
         for case in duel.originals
     }
     cured = (
-        duel
-        for duel in duels
-        if duel.is_better and duel.verdicts and duel.verdicts[0].outcome in FAILURES
+        duel for duel in duels if duel.is_better and duel.before and duel.before.outcome in FAILURES
     )
     helped = {
         user for d in cured if not d.case.call.jit for c in d.originals for user in library.users[c]

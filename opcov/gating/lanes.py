@@ -14,7 +14,7 @@ from opcov.records.aiming import InventJob, SampleJob, ShrinkJob, Variety, VaryJ
 
 _DTYPES = ("int64", "bfloat16", "bool")
 # Samples and models' calls to an order, and samples of an entry that is about another op.
-_SAMPLES, _CALLS, _FEW = 12, 24, 3
+_SAMPLES, _CALLS, _FEW = 6, 24, 3
 # How many cases of each sort are varied in each way. An order may take half.
 _QUOTAS: dict[Variety, dict[str, int]] = {
     "values": {"float32": 6, "bfloat16": 2, "int64": 4, "bool": 2, "gradient": 2, "neighbour": 4},
@@ -76,14 +76,15 @@ class Lane:
     def pop(self) -> Order:
         return heapq.heappop(self._queue)[2]
 
-    def learn(self, order: Order, duels: Sequence[Duel]) -> None:
+    def learn(self, order: Order, duels: Sequence[Duel], is_cut: bool) -> None:
         self.duels += (duel for duel in duels if duel.reaches)
+        if is_cut:
+            self._push([order])
+            return
         # Every call reaches shared code, so there only those that it alters are followed up.
         telling = [
             d for d in duels if d.reaches and (self.aim.keys or d.programs[0] != d.programs[1])
         ]
-        if telling:
-            self._push(order.then)
         usable = [d for d in telling if d.is_right and not d.case.hostile and not d.case.call.jit]
         usable = [d for d in usable if d.case.reader is None and not d.case.call.vmap]
         usable.sort(key=lambda duel: abs(size_of(duel.case) - 64))
@@ -99,6 +100,8 @@ class Lane:
             self._vary("arguments", direct, Tier.WIDER)
             self._vary("dtypes", usable, Tier.WIDER)
             self._vary("lengths", usable, Tier.WIDER)
+        if telling:
+            self._push(order.then)
 
     def _vary(self, variety: Variety, duels: Sequence[Duel], tier: Tier) -> None:
         taken = Counter[str]()
@@ -160,7 +163,9 @@ class Lane:
 
         dtypes = [order(dtype, 0, max(tier, Tier.VARIED)) for dtype in _DTYPES]
         rest = [
-            order(d, part, Tier.REST) for part in range(1, parts) for d in ("float32", *_DTYPES)
+            order(d, part, Tier.REST if part > 1 else max(tier, Tier.WIDER))
+            for part in range(1, parts)
+            for d in ("float32", *_DTYPES)
         ]
         return replace(order("float32", 0, tier), then=(*dtypes, *rest))
 

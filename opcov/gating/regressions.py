@@ -57,13 +57,13 @@ def confirm(contest: Contest, lanes: Sequence[Lane]) -> list[Confirmed]:
         seen = again[duel.case.id]
         if not isinstance(seen, Seen):
             # It took its worker down, which the first run may have done too.
-            seen = Seen(verdict=duel.verdicts and duel.verdicts[1])
+            seen = Seen(verdict=duel.after)
         if _holds(contest, duel, seen.verdict):
             found.append(Confirmed(lane, duel, seen.verdict, frozenset(seen.lines)))
         else:
             contest.flaky.append(duel.case)
             contest.newly_wrong.discard(duel.case.id)
-            duel.verdicts = None
+            duel.before = duel.after = None
     for lane in lanes:
         lane.is_settled = any(each.lane is lane for each in found)
     return found
@@ -76,7 +76,7 @@ def _smallest(contest: Contest, lane: Lane) -> list[Duel]:
         return (*is_dressed, not call.op.startswith("torch."), size_of(case), case.id)
 
     suspects = sorted(filter(contest.is_suspect, lane.duels), key=plainness)
-    firsts = {duel.verdicts and duel.verdicts[1].outcome: duel for duel in suspects[::-1]}
+    firsts = {duel.after and duel.after.outcome: duel for duel in suspects[::-1]}
     distinct = {id(duel): duel for duel in (*sorted(firsts.values(), key=plainness), *suspects)}
     return list(distinct.values())[:_CONFIRMED]
 
@@ -94,7 +94,7 @@ def try_models(contest: Contest, lanes: Sequence[Lane]) -> None:
     """Run the calls that most models share, to learn which of them a regression breaks."""
     library, orders = contest.library, []
     for lane in lanes[:_EXPLAINED]:
-        known = {case for duel in lane.duels if duel.verdicts for case in duel.originals}
+        known = {case for duel in lane.duels if duel.after for case in duel.originals}
         calls = [case for kind in library.kinds_of(lane.aim.stems) for case in library.kinds[kind]]
         chosen, covered = list[Case](), set[str]()
         for case in sorted(calls, key=lambda case: -len(library.users[case.id])):
@@ -137,7 +137,7 @@ def regressions_of(
                 kind,
                 f"{case.call.op}({case.arguments})" + (f" with {case.probe}" if case.probe else ""),
                 "compiled" if case.call.jit else "gradient" if case.call.wrt else "eager",
-                best.duel.verdicts[0].outcome if best.duel.verdicts else "ok",
+                best.duel.before.outcome if best.duel.before else "ok",
                 best.verdict.detail if best.verdict else contest.slow[case.id][1],
                 len(suspects),
                 library.models_of(case for duel in suspects for case in duel.originals),
