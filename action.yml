@@ -1,18 +1,25 @@
 name: opcov gate
-description: Fail a pull request that makes a PyTorch backend's operators worse than its baseline.
+description: Fail a pull request that makes a PyTorch backend's operators worse.
 
 inputs:
+  base:
+    description: >-
+      The git ref to compare with. Unless `baseline` is given, the default is the pull request's
+      base, or the commit before a push.
+    default: ""
   baseline:
-    description: The file that `opcov gate --update` wrote.
-    default: opcov.baseline
+    description: A file that `opcov gate --update` wrote. Default, where it exists, opcov.baseline.
+    default: ""
   backend:
-    description: The backend's name.
-    default: torchax
+    description: >-
+      NAME or NAME@PYTHON, or several with spaces between. Default, the checkout's or the
+      baseline's.
+    default: ""
   python:
-    description: The interpreter that has this pull request's build of the backend.
+    description: The interpreter that has torch and what else the backend needs.
     default: python
   arguments:
-    description: More options for `opcov gate`, split at spaces.
+    description: More options for `opcov gate`, on any number of lines. Quotes group words.
     default: ""
 
 runs:
@@ -25,36 +32,71 @@ runs:
         PYTHON: ${{ inputs.python }}
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/opcov"
-        # Stored traces are checked by the backend's interpreter, so this one needs no torch.
-        "$RUNNER_TEMP/opcov/bin/pip" install --quiet \
-          jinja2 msgspec networkx pandas platformdirs psutil rich typer uv
-        "$RUNNER_TEMP/opcov/bin/pip" install --quiet --no-deps "$ACTION_PATH"
+        own="$RUNNER_TEMP/opcov/bin/python"
+        "$own" -m pip install --quiet --no-deps "$ACTION_PATH"
+        # Cases are made and run by the backend's interpreter, so this one needs no torch.
+        "$own" -I -c 'import importlib.metadata as m; print(*m.requires("opcov"), sep="\n")' \
+          | grep -v -e '^torch' -e 'extra ==' > "$RUNNER_TEMP/opcov/requirements.txt"
+        "$own" -m pip install --quiet -r "$RUNNER_TEMP/opcov/requirements.txt"
 
     - name: Restore the verdict cache
       uses: actions/cache/restore@v4
       with:
-        path: ${{ runner.temp }}/opcov-cache
-        key: opcov-${{ inputs.backend }}-${{ github.run_id }}-${{ github.run_attempt }}-${{ strategy.job-index }}
-        restore-keys: opcov-${{ inputs.backend }}-
+        path: ${{ runner.temp }}/opcov-cache/verdicts.sqlite*
+        key: opcov-${{ github.job }}-${{ github.run_id }}-${{ github.run_attempt }}-${{ strategy.job-index }}
+        restore-keys: opcov-${{ github.job }}-
 
     - name: Gate
       shell: bash
       env:
         ARGUMENTS: ${{ inputs.arguments }}
-        BACKEND: ${{ inputs.backend }}@${{ inputs.python }}
+        BACKENDS: ${{ inputs.backend }}
+        BASE: ${{ inputs.base }}
         BASELINE: ${{ inputs.baseline }}
+        EVENT_BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
         OPCOV_CACHE_DIR: ${{ runner.temp }}/opcov-cache
+        PYTHON: ${{ inputs.python }}
       run: |
-        read -ra extra <<< "$ARGUMENTS"
+        set -f
+        words="$RUNNER_TEMP/opcov-arguments"
+        printf '%s' "$ARGUMENTS" | xargs -r printf '%s\0' > "$words"
+        extra=()
+        while IFS= read -r -d '' word; do extra+=("$word"); done < "$words"
         status=0
-        "$RUNNER_TEMP/opcov/bin/opcov" gate --baseline "$BASELINE" --backend "$BACKEND" \
-          --markdown opcov-out/gate.md --junit opcov-out/gate.xml "${extra[@]}" || status=$?
-        if [ -f opcov-out/gate.md ]; then cat opcov-out/gate.md >> "$GITHUB_STEP_SUMMARY"; fi
+        gate() {
+          local out=$1 names=$2 flags=()
+          shift 2
+          for name in $names; do
+            [[ $name == *@* ]] || name="$name@$PYTHON"
+            flags+=(--backend "$name")
+          done
+          rm -f "$out/gate.md"
+          "$RUNNER_TEMP/opcov/bin/opcov" gate "$@" "${flags[@]}" --out "$out" "${extra[@]}" || status=$?
+          if [ -f "$out/gate.md" ]; then cat "$out/gate.md" >> "$words.md"; fi
+        }
+        : > "$words.md"
+        # A branch's first push has nothing but zeros before it.
+        if [ -z "$BASE$BASELINE" ] && [[ $EVENT_BASE == *[!0]* ]]; then BASE=$EVENT_BASE; fi
+        if [ -z "$BASELINE" ] && [ -f opcov.baseline ]; then BASELINE=opcov.baseline; fi
+        if [ -n "$BASE" ]; then
+          if ! git rev-parse -q --verify --end-of-options "$BASE^{commit}" > /dev/null; then
+            depth=$([ "$(git rev-parse --is-shallow-repository)" = false ] || echo --depth=1)
+            if git fetch -q --no-tags $depth origin --end-of-options "$BASE"; then BASE=FETCH_HEAD; fi
+          fi
+          gate "opcov-out${BASELINE:+/base}" "${BACKENDS:-@$PYTHON}" --base "$BASE"
+        fi
+        if [ -n "$BASELINE" ]; then
+          recorded=$(awk '$1 == "backend" { print $2 }' "$BASELINE" || true)
+          gate opcov-out "${BACKENDS:-$recorded}" --baseline "$BASELINE"
+        fi
+        if [ -z "$BASE$BASELINE" ]; then gate opcov-out "$BACKENDS"; fi
+        # GitHub drops a summary of more than 1 MiB.
+        head -c 1040000 "$words.md" >> "$GITHUB_STEP_SUMMARY"
         exit "$status"
 
     - name: Save the verdict cache
       if: always()
       uses: actions/cache/save@v4
       with:
-        path: ${{ runner.temp }}/opcov-cache
-        key: opcov-${{ inputs.backend }}-${{ github.run_id }}-${{ github.run_attempt }}-${{ strategy.job-index }}
+        path: ${{ runner.temp }}/opcov-cache/verdicts.sqlite*
+        key: opcov-${{ github.job }}-${{ github.run_id }}-${{ github.run_attempt }}-${{ strategy.job-index }}

@@ -19,12 +19,9 @@ jobs:
         with:
           python-version: "3.11"
       - name: Install this build of the backend
-        run: pip install torch==2.9.0 torchvision==0.24.0 jax==0.10.2 flax==0.12.8 .
+        run: pip install torch==2.9.0 torchvision==0.24.0 jax==0.10.2 flax==0.12.8 -e .
       # Name the repository and the commit that you take opcov from.
       - uses: OWNER/opcov@COMMIT
-        with:
-          baseline: opcov.baseline
-          backend: torchax
       - if: failure()
         uses: actions/upload-artifact@v4
         with:

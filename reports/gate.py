@@ -22,7 +22,7 @@ _TITLES = {
     "degraded": "is worse",
     "unchecked": "is no longer checked",
     "vanished": "has vanished",
-    "stale": "now passes",
+    "stale": "now passes its known failures",
     "better": "is better",
     "flaky": "is flaky",
 }
@@ -112,23 +112,24 @@ def _consequences(result: Result, quote: Quote) -> Iterator[str]:
         if models := [model for group in groups if group.kind == kind for model in group.models]:
             yield f"{words} {some(models, quote)}"
     fixed = {(c.backend, c.mode, c.model) for c in result.changes if c.kind == "stale"}
-    if ready := [
-        key[2] for key, state in result.blocked.items() if key in fixed and state == (True, False)
-    ]:
-        yield f"unblocks {some(ready, quote)}"
-    if ops := list(dict.fromkeys(group.op for group in groups if group.kind == "stale")):
-        more = f" and {len(ops) - _CALLS} more ops" if len(ops) > _CALLS else ""
-        yield f"fixes calls of {', '.join(map(quote, ops[:_CALLS]))}{more}"
+    ready = [k[2] for k, state in result.blocked.items() if k in fixed and state == (True, False)]
+    if ops := [group.op for group in groups if group.kind == "stale"]:
+        yield f"fixes {listed(ops, quote)}" + (f", unblocks {some(ready, quote)}" if ready else "")
+
+
+def _is_good_news(result: Result) -> bool:
+    """Whether all that stands between this build and a pass is a baseline that has yet to know."""
+    return result.failed and not any(change.kind in REGRESSIONS for change in result.changes)
 
 
 def _headline(result: Result, quote: Quote) -> str:
     consequences = "; ".join(_consequences(result, quote))
+    if _is_good_news(result):
+        return (
+            f"Good news: this build {consequences}. Record that with: {quote(result.refresh or '')}"
+        )
     verdict = "The gate fails" if result.failed else "The gate passes"
-    return (
-        f"{verdict}: this build {consequences}."
-        if consequences
-        else f"{verdict}: nothing is worse."
-    )
+    return f"{verdict}: " + (f"this build {consequences}." if consequences else "nothing is worse.")
 
 
 def _state(state: State | None) -> str:
@@ -165,8 +166,10 @@ def _repro(result: Result, group: _Group) -> tuple[str, str | None, str | None]:
 
 
 def _footer(result: Result, quote: Quote) -> Iterator[str]:
-    if result.refresh and any(change.kind in ("stale", "better") for change in result.changes):
-        yield f"The baseline is stale. Refresh it with: {quote(result.refresh)}"
+    if _is_good_news(result):
+        yield "Nothing is worse. The exit status is 1 until the baseline is updated."
+    elif result.refresh and any(change.kind in ("stale", "better") for change in result.changes):
+        yield f"Some known failures are gone. Record that with: {quote(result.refresh)}"
     elif result.refresh and result.failed:
         yield f"If this is intended, accept it with: {quote(result.refresh)}"
     if result.untraced:
@@ -175,6 +178,7 @@ def _footer(result: Result, quote: Quote) -> Iterator[str]:
         f"{result.total:,} cases, of which {result.failing:,} fail and {result.unchecked:,} are "
         f"unchecked. {result.cached:,} came from the cache."
     )
+    yield from map(quote, result.cache_notes)
 
 
 def _backends(result: Result, quote: Quote) -> Iterator[str]:

@@ -37,7 +37,7 @@ def output_of(found: Findings, out: Path) -> Output:
         for each in found.untested
     ]
     scripts = {each.repro: each.script for each in found.regressions if each.repro and each.script}
-    texts = (_as_text(found, out), _as_markdown(found), _as_json(found))
+    texts = (_as_text(found, out), _as_markdown(found), _as_json(found, out))
     return Output(*texts, _as_junit(found), scripts, tuple(marks))
 
 
@@ -73,7 +73,11 @@ def _lines(regression: Regression, quote: Quote) -> Iterator[str]:
     if regression.kind in ("grows", "slower"):
         yield quote(regression.detail)
     else:
-        yield quote(f"{regression.before} -> {regression.kind}: {regression.detail}".rstrip(": "))
+        yield quote(
+            ": ".join(
+                filter(None, (f"{regression.before} -> {regression.kind}", regression.detail))
+            )
+        )
     if regression.models:
         yield f"Breaks calls of {some(regression.models, quote)}"
     elif regression.users:
@@ -123,7 +127,7 @@ def _as_markdown(found: Findings) -> str:
     return "\n\n".join([*parts, *_rest(found, code)]) + "\n"
 
 
-def _as_json(found: Findings) -> str:
+def _as_json(found: Findings, out: Path) -> str:
     def without_script(regression: Regression) -> dict[str, object]:
         return {key: value for key, value in vars(regression).items() if key != "script"}
 
@@ -132,6 +136,7 @@ def _as_json(found: Findings) -> str:
         list(map(without_script, found.regressions)),
         [{"source": each.source, "last_line": each.last} for each in found.untested],
         summary=_headline(found, str),
+        out=str(out),
         fixes=list(map(vars, found.fixes)),
         **{
             key: getattr(found, key)

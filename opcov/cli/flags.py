@@ -8,7 +8,7 @@ import typer
 from opcov.backends.descriptors import DEFAULT_BACKEND
 from opcov.records.backends import Settings
 from opcov.records.modes import DEFAULT_MODES, MODES, parse_modes
-from opcov.records.options import Scope, Sources, parse_dtype
+from opcov.records.options import DISCRETE_DTYPES, Scope, Sources, parse_dtype
 
 TARGETS = (
     "file.py[:function], package.module[:function], a .pt2 file, a trace or a folder of traces, "
@@ -56,14 +56,17 @@ Backends = Annotated[
     ),
 ]
 Dtype = Annotated[
-    str | None, typer.Option(metavar="D", help="Cast the models to bfloat16 or float16.")
+    str | None,
+    typer.Option(metavar="D", help="In place of float32: bfloat16, float16, int64 or bool."),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Ops = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Only the calls that reach these ops.")
 ]
-Probe = Annotated[bool, typer.Option("--probe", help="Also try neighbours of each call.")]
+Probe = Annotated[
+    bool, typer.Option("--probe", help="Also try neighbours of each call, and hostile values.")
+]
 X64 = Annotated[bool, typer.Option("--x64", help="Keep 64-bit types on JAX backends.")]
 MatmulPrecision = Annotated[str | None, typer.Option(metavar="P", help="default, high or highest.")]
 Imports = Annotated[
@@ -107,6 +110,7 @@ def sources_of(context: typer.Context) -> Sources:
 
 def scope_of(context: typer.Context) -> Scope:
     given = context.params
+    dtype = parse_dtype(given.get("dtype"))
 
     def words(name: str) -> tuple[str, ...]:
         return tuple(" ".join(given.get(name) or ()).replace(",", " ").split())
@@ -116,7 +120,7 @@ def scope_of(context: typer.Context) -> Scope:
         context,
         modes=parse_modes(words("mode")),
         settings=Settings(given.get("x64", False), given.get("matmul_precision"), words("imports")),
-        dtype=parse_dtype(given.get("dtype")),
+        dtype=dtype,
         ops=words("op"),
-        whole_model=given.get("whole_model", False),
+        whole_model=given.get("whole_model", False) and dtype not in DISCRETE_DTYPES,
     )

@@ -60,7 +60,7 @@ def run_gate(request: Request) -> bool:
 
     with bench(specs, scope, request.resources) as started:
         traces, models, kept = _models(started, request, baseline, is_new)
-        sides = [Side(checker, models) for checker in started.checkers]
+        sides = [Side(checker, models, request.resources.cache) for checker in started.checkers]
         other = sides.pop() if request.against else None
         result = compare_all(sides, other, models, kept, scope, is_recording=is_new and not other)
         result.stale_fails = not (request.allow_stale or request.against)

@@ -68,6 +68,8 @@ def _backend(repository: Repository, given: list[str], against: str | None) -> B
     here = [name for name in depths if (Path.cwd() / name / "__init__.py").exists()]
     nearest = min(here or depths, key=depths.__getitem__, default=DEFAULT_BACKEND)
     text = given[0] if given else against.partition("@")[0] if against else nearest
+    # `@PYTHON` names only the interpreter.
+    text = nearest * text.startswith("@") + text
     if text in depths and find_interpreter(text) is None:
         # The checkout supplies the backend itself.
         text = f"{text}@{sys.executable}"

@@ -156,11 +156,14 @@ def _prepare(on: Stand, contest: Contest, change: Change, found: Findings) -> Ca
     base, head = contest.base, contest.head
     info, setting = head.describe(), head.setting()
     other = base.setting() if on.against else setting
-    if on.against and not head.root and setting and other and setting.build == other.build:
-        raise OpcovError(
-            f"Both interpreters have the build in {info.folder}. Give --against one that has "
-            f"the build of {change.base}, and --backend one that has this change's."
-        )
+    if on.against and not head.root:
+        if on.against.python == on.spec.python:
+            raise OpcovError(
+                f"Both builds are the one in {info.folder}. Give --against an interpreter that has "
+                f"the build of {change.base}, and --backend one that has this change's."
+            )
+        if setting and other and setting.build == other.build:
+            found.notes.append(f"Both interpreters have the same files of {info.name}. Rebuild it?")
     if on.resources.cache:
         on.plain.use_cache(on.store, setting, fingerprint.digest_files(_SAMPLERS))
         base.use_cache(on.store, other, _digest(change.before) if base.root else "")
@@ -238,6 +241,8 @@ def _account(contest: Contest, found: Findings, terms: Terms) -> None:
                 f"{lane.aim.op} now runs {len(excused):,} cases that it gets wrong, at extreme "
                 f"values or through an older fault. One is {call}: {verdicts[1].detail}"
             )
+    if contest.undrawn:
+        found.notes.append(f"{contest.undrawn:,} random calls were judged by shape and dtype only.")
     if contest.flaky:
         found.notes.append(f"{contest.flaky[0].summary} failed once, but not in a fresh worker.")
 

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from opcov.backends.descriptors import describe
 from opcov.cache.programs import programs_folder
 from opcov.cache.store import Store, digest
 from opcov.cache.verdicts import Cache
 from opcov.errors import OpcovError
-from opcov.records.aiming import ExamineJob, Line, On, Seen, SettingJob
+from opcov.records.aiming import ExamineJob, How, Line, On, Seen, SettingJob
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.cases import Case
 from opcov.records.jobs import Code, Survey
@@ -22,7 +22,6 @@ from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
 from opcov.runtime.resources import Resources
 
 T = TypeVar("T")
-How = Literal["trace", "run", "blame"]
 # The most cases on equal tensors that stay with one worker, to share what it compiled.
 _BATCH = 32
 

@@ -3,18 +3,19 @@
 import math
 import sys
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opcov.gating.aims import Aim
-from opcov.gating.builds import Build, How
+from opcov.gating.builds import Build
 from opcov.gating.diffs import Diff
 from opcov.gating.duels import Duel, slowdown
 from opcov.gating.lanes import Lane, Order, Tier
-from opcov.gating.library import Library
-from opcov.records.aiming import Line, Seen, ShrinkJob, VaryJob
+from opcov.gating.library import Library, size_of
+from opcov.records.aiming import How, Line, Seen, ShrinkJob, VaryJob
 from opcov.records.cases import Case
+from opcov.records.stems import stem
 from opcov.records.verdicts import FAILURES, NARROWING, Verdict
 
 # Cases to a step. Fewer would leave workers idle, and more would be slow to stop.
@@ -23,6 +24,8 @@ _STEP, _FIRST = 48, 4
 _COMPILED, _ANYWAY = 1, 2
 # A program of more operations than this is measured and not run.
 _UNROLLED = 400
+# How many calls of a random op are drawn from, and the size at which that is quickest.
+_DRAWN, _DRAWN_SIZE = 8, 600
 _LINE_SECONDS = 15
 Placed = tuple[Lane, Order, list[Duel]]
 
@@ -39,6 +42,9 @@ class Contest:
         self.newly_wrong: set[str] = set()
         # Cases that failed once, and not in a fresh worker.
         self.flaky: list[Case] = []
+        # Random calls whose distribution was not tested, and by op those whose was.
+        self.undrawn = 0
+        self._draws = Counter[str]()
         self._turns: deque[Lane] = deque()
         self._watched = self._unexecuted()
 
@@ -125,7 +131,8 @@ class Contest:
     def ask_base(self) -> None:
         """Run on the base what the head gets right, which can only show a fix."""
         lanes = (lane for lane in self.lanes if not lane.is_settled)
-        duels = [duel for lane in lanes for duel in lane.duels if duel.after and not duel.before]
+        duels = [duel for lane in lanes for duel in lane.duels if duel.is_right and duel.after]
+        duels = [duel for duel in duels if duel.before is None]
         # Should the time run out, the models' own calls matter most.
         for some in ([d for d in duels if d.originals], [d for d in duels if not d.originals]):
             self._on_base(some)
@@ -155,13 +162,21 @@ class Contest:
 
     def _settle(self, duels: Sequence[Duel]) -> None:
         """Run the cases on the head, and on the base where that could show a regression."""
-        new = _verdicts(self._on_head([duel.case for duel in duels], "run"))
+        new = _verdicts(self._on_head([duel.case for duel in duels], "glance"))
+        # Judging a distribution takes seconds, so a few calls of each op stand for the others.
+        random = [d.case for d in duels if (v := new.get(d.case.id)) and _is_undrawn(v)]
+        random.sort(key=lambda case: abs(size_of(case) - _DRAWN_SIZE))
+        drawn = list({case.call.op: case for case in random[::-1]}.values())
+        drawn = [case for case in drawn if self._draws[stem(case.call.op)] < _DRAWN]
+        self._draws.update(stem(case.call.op) for case in drawn)
+        self.undrawn += len(random) - len(drawn)
+        new |= _verdicts(self._on_head(drawn, "run"))
         for duel in duels:
             duel.after = new.get(duel.case.id)
-        self._on_base([duel for duel in duels if not duel.is_right])
+        self._on_base([duel for duel in duels if duel.needs_base])
         for duel in duels:
             # The deadline may have come between.
-            duel.reaches = duel.after is not None and (duel.is_right or duel.before is not None)
+            duel.reaches = duel.after is not None and not duel.needs_base
         doubted = [duel.case for duel in duels if duel.is_newly_wrong and duel.binds_new_code]
         changed = {lane.aim.op for lane in self.lanes}
         for case, verdict in _verdicts(self._on_head(doubted, "blame")).items():
@@ -224,3 +239,7 @@ def _to_run(order: Order, duels: list[Duel]) -> list[Duel]:
 
 def _verdicts(found: Mapping[str, Seen]) -> dict[str, Verdict]:
     return {case: seen.verdict for case, seen in found.items() if seen.verdict}
+
+
+def _is_undrawn(verdict: Verdict) -> bool:
+    return verdict.rule == "random" and verdict.outcome == "unchecked"

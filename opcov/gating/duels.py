@@ -40,6 +40,16 @@ class Duel:
         return self.after is None or self.after.outcome == "ok"
 
     @property
+    def fails(self) -> bool:
+        return self.after is not None and self.after.outcome in FAILURES
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether the head falls short, and the base has yet to say if that is new."""
+        falls_short = self.after is not None and self.after.outcome not in ("ok", "unchecked")
+        return falls_short and self.before is None
+
+    @property
     def is_telling(self) -> bool:
         """Whether a fault at the head could have shown in it."""
         if self.verdicts is None:

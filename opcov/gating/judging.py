@@ -58,6 +58,7 @@ def compare_all(
         outcomes = [verdict.outcome for verdict in side.verdicts.values()]
         result.total += len(outcomes)
         result.cached += len(side.checker.cached)
+        result.cache_notes += filter(None, [side.cache_note])
         result.failing += sum(outcome in FAILURES for outcome in outcomes)
         result.unchecked += outcomes.count("unchecked")
     result.notices += _trace_notices(models, baseline)

@@ -85,7 +85,7 @@ class Lane:
         telling = [
             d for d in duels if d.reaches and (self.aim.keys or d.programs[0] != d.programs[1])
         ]
-        usable = [d for d in telling if d.is_right and not d.case.hostile and not d.case.call.jit]
+        usable = [d for d in telling if not d.fails and not d.case.hostile and not d.case.call.jit]
         usable = [d for d in usable if d.case.reader is None and not d.case.call.vmap]
         usable.sort(key=lambda duel: abs(size_of(duel.case) - 64))
         differing = [duel for duel in usable if not duel.is_same]

@@ -21,6 +21,8 @@ class Result:
     sources: dict[tuple[str, str], str] = field(default_factory=dict)
     total: int = 0
     cached: int = 0
+    # Why none did.
+    cache_notes: list[str] = field(default_factory=list)
     failing: int = 0
     unchecked: int = 0
     untraced: list[str] = field(default_factory=list)

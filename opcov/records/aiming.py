@@ -8,6 +8,8 @@ from opcov.records.verdicts import Verdict
 
 # A file, from the folder that holds the backend's package, and a line in it.
 Line = tuple[str, int]
+# `glance` runs a case but leaves out a random op's many draws. `blame` also finds what is at fault.
+How = Literal["trace", "glance", "run", "blame"]
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,7 @@ class Seen:
 class ExamineJob:
     handler = "opcov.worker.examine:run_examine"
     case: Case
-    # `blame` also finds the lowering at fault.
-    how: Literal["trace", "run", "blame"]
+    how: How
     # The lines whose execution is to be reported.
     watched: frozenset[Line] = frozenset()
 

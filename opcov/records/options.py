@@ -9,8 +9,11 @@ from opcov.records.backends import Settings
 from opcov.records.modes import DEFAULT_MODES
 
 MATMUL_PRECISIONS = ("default", "high", "highest")
-DTYPES = ("float32", "bfloat16", "float16")
+# A model cannot be cast to these, but many of its calls can.
+DISCRETE_DTYPES = ("int64", "bool")
+DTYPES = ("float32", "bfloat16", "float16", *DISCRETE_DTYPES)
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_DTYPE_ALIASES |= {"long": "int64", "i64": "int64"}
 TIMEOUT = 120.0
 TRACE_TIMEOUT = 900.0
 # Leaves time to confirm and explain what was found, within two minutes in all.
@@ -40,6 +43,11 @@ class Scope:
             raise OpcovError(f"Unknown matmul precision {precision!r}. Choose from {choices}.")
         require_positive("samples", self.samples)
 
+    @property
+    def model_dtype(self) -> str | None:
+        """What a whole model is cast to before it is traced."""
+        return None if self.dtype in DISCRETE_DTYPES else self.dtype
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -55,7 +63,7 @@ def require_positive(name: str, value: float | None) -> None:
 
 
 def parse_dtype(value: object) -> str | None:
-    """The name of a low precision, from a text or a torch.dtype. None leaves models as they are."""
+    """The name of a dtype, from a text or a torch.dtype. None leaves models as they are."""
     name = str(value or "float32").strip().lower().removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
     if name not in DTYPES:

@@ -35,9 +35,10 @@ def run_examine(backend: Backend, job: ExamineJob) -> Seen:
     with _watching(root, job.watched) as lines:
         if job.how == "trace":
             seen = Seen(program=_program(backend, job.case))
+        elif job.how == "blame":
+            seen = Seen(verdict=check_case(backend, job.case))
         else:
-            check = check_case if job.how == "blame" else check_without_blame
-            seen = Seen(verdict=check(backend, job.case))
+            seen = Seen(verdict=check_without_blame(backend, job.case, job.how == "run"))
     asked = adapter.take_lookups() if adapter.shows_lookups else None
     return replace(seen, asked=asked, lines=tuple(sorted(lines & job.watched)))
 

@@ -72,12 +72,12 @@ def _dispatches(trial: Trial, differentiate: bool) -> Sequence[Any]:
 
 
 def invented(op: Any) -> Iterator[Trial]:
-    """The first call that PyTorch takes, for floats and for integers, of a few plain guesses."""
+    """The first call that PyTorch takes, in each of three dtypes, of a few plain guesses."""
     required = [p for p in op._schema.arguments if not (p.has_default_value() or p.is_out)]
-    for dtypes in ((torch.float32,), (torch.int64, torch.bool)):
+    for dtype in (torch.float32, torch.int64, torch.bool):
         guesses = (
             dict(zip((p.name for p in required), values, strict=True))
-            for dtype, shape in itertools.product(dtypes, _SHAPES)
+            for shape in _SHAPES
             for values in itertools.islice(
                 itertools.product(*(_guesses(p, shape, dtype) for p in required)), _TRIES
             )

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
 from opcov.errors import one_line
 from opcov.records.aiming import IndexJob, InventJob, SampleJob, ShrinkJob
 from opcov.records.cases import Case
+from opcov.records.names import without_overload
 from opcov.records.stems import stem
 from opcov.tracers.loading import opinfo
 from opcov.worker import respelling
@@ -44,7 +46,12 @@ def run_samples(job: SampleJob) -> tuple[Case, ...]:
 def run_invent(job: InventJob) -> tuple[Case, ...]:
     torch.manual_seed(0)
     ops = dict.fromkeys(op for key in job.keys for op in respelling.overloads(key))
-    return tuple(_cases(trial for op in ops for trial in respelling.invented(op)))
+    cases = _cases(trial for op in ops for trial in respelling.invented(op))
+    # A backend may catch an overload before it looks in its table, and let the packet through.
+    for case in cases[:1]:
+        if (packet := without_overload(case.call.op)) in job.keys:
+            cases.append(replace(case, call=replace(case.call, op=packet)))
+    return tuple(cases)
 
 
 def run_shrink(job: ShrinkJob) -> tuple[Case, ...]:

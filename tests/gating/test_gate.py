@@ -1,14 +1,13 @@
 """The gate, on a copy of torchax that the tests edit."""
 
+import json
 import os
-import re
 import shlex
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
-import tomllib
 from helpers import ROOT, opcov, write_model
 
 WRONG_TANH = "\n@op(torch.ops.aten.tanh)\ndef _edited_tanh(x):\n  return 1.01 * jnp.tanh(x)\n"
@@ -54,9 +53,21 @@ def test_from_a_first_baseline_to_a_regression_and_a_fix(tmp_path, torchax_check
         == 1
     )
 
-    done = gate("--op", "exp_", "--allow-stale")
-    assert done.returncode == 0
-    assert "opcov gate --baseline opcov.baseline --op exp_ --update" in done.stdout
+    (regression,) = json.loads((tmp_path / "opcov-out" / "gate.json").read_text())["regressions"]
+    assert (regression["op"], regression["kind"]) == ("aten.tanh", "wrong")
+    assert regression["source"].startswith("torchax/ops/jaten.py:")
+
+    done = gate("--op", "exp_")
+    assert (done.returncode, done.stdout.splitlines()[0]) == (
+        1,
+        "Good news: this build fixes aten.exp_, unblocks blocked. Record that with: "
+        "opcov gate --baseline opcov.baseline --op exp_ --update",
+    )
+    edit(torchax_checkout, "import fractions\n")
+    found = json.loads(gate("--op", "exp_", "--allow-stale", "--json").stdout)
+    assert (found["passed"], found["regressions"], found["untested"]) == (True, [], [])
+    report = (tmp_path / "opcov-out" / "gate.md").read_text()
+    assert "differed in shared code in torchax/ops/jaten.py." in report
     assert gate("--op", "exp_", "--update").returncode == 0
     (known,) = (line for line in baseline.read_text().splitlines() if line.startswith("known"))
     assert "aten.logcumsumexp error" in known and known.endswith("# Ours.")
@@ -100,9 +111,3 @@ def test_faults_that_need_an_earlier_case_do_not_confirm_each_other(tmp_path):
     done = opcov("gate", *common, env=env | {"WEARS_OUT": "1"})
     assert done.returncode == 0
     assert "aten.asinh is flaky" in done.stdout
-
-
-def test_the_action_installs_what_opcov_needs_but_torch():
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    names = {re.match(r"\w+", requirement)[0] for requirement in needed} - {"torch", "numpy"}
-    assert " ".join(sorted(names)) in (ROOT / "action.yml").read_text()

@@ -1,5 +1,7 @@
 """Each rule from both sides: another right answer passes, and an injected fault does not."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,9 @@ from helpers import cases_of, cpu_backend, verdict_of
 
 from opcov.calls.labels import _aten_names
 from opcov.calls.oplog import UNINITIALISED
+from opcov.records.cases import Call
 from opcov.worker.judge import canonical, rules
+from opcov.worker.judge.assess import conclude
 from opcov.worker.judge.comparison import _is_near_the_cpu, judge
 from opcov.worker.judge.reference import Reference
 from opcov.worker.judge.verdicts import check_case
@@ -275,3 +279,38 @@ def test_the_quick_pass_of_a_whole_model_accepts_nothing_that_the_judge_would_no
 def test_indexing_by_a_scalar_tensor_is_named_for_its_view():
     case = cases_of(lambda x, at: x[at], X, torch.tensor(1))[-1]
     assert Reference(Trial.of(case)).label == "aten.select"
+
+
+def test_a_miss_within_noise_is_not_ok_on_its_own():
+    """The sum is 0 in float64 and noise in float32, and the backend is off by far more noise."""
+    terms = torch.tensor([1e4, 1.0, -1e4, -1.0]).repeat(4)
+    (case,) = cases_of(torch.sum, terms * torch.tensor(1 + 2**-20))
+    reference = Reference(Trial.of(case))
+
+    def off_by(shift):
+        return lambda op, x, **kwargs: op(x, **kwargs) + shift * x.abs().sum()
+
+    backend = cpu_backend(sum=off_by(4e-7))
+    found = conclude(backend, reference, backend.attempt(reference.trial, reference.label))
+    assert (found.outcome, found.judgement.margin > 1) == ("unchecked", True)
+    # Other values, which do not cancel, show that this is only rounding.
+    verdict = check_case(backend, case)
+    assert verdict.outcome == "ok" and "judged on other values" in verdict.notes[0]
+    assert verdict_of(torch.sum, terms, sum=off_by(1e-3)).outcome == "wrong"
+
+
+def test_a_call_that_passes_only_without_its_defaults_says_so():
+    call = Call("aten.triu.default", [{"tensor": 0}, 0], outputs=(1,))
+    case, backend = replace(cases_of(torch.triu, X)[0], call=call), cpu_backend()
+    assert check_case(backend, case).notes == ()
+
+    class Picky(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.triu.default and len(args) > 1:
+                raise TypeError("takes 1 argument")
+            return func(*args, **(kwargs or {}))
+
+    backend.adapter.running = Picky
+    verdict = check_case(backend, case)
+    assert verdict.outcome == "ok"
+    assert "without its trailing defaults, with which it raises TypeError" in verdict.notes[0]

@@ -78,14 +78,18 @@ def _under_the_same_policy(reference: Reference, result: Result) -> Reference:
     return reference
 
 
-def assess(backend: Backend, trial: Trial) -> Assessment:
-    """Run a trial, and make sure that passing it means something."""
+def assess(backend: Backend, trial: Trial, draws: bool = True) -> Assessment:
+    """Run a trial, and make sure that passing it means something.
+
+    Without `draws`, a random op is judged by the form of its result alone, and cannot pass.
+    """
     first = _assess_once(backend, trial)
     if first.failed:
         return first
     reference = first.reference
     if reference.rule.comparison == "distribution":
-        return _assess_distribution(backend, first)
+        undrawn = replace(first, outcome="unchecked", detail="its distribution was not tested")
+        return _assess_distribution(backend, first) if draws else undrawn
     if first.judgement.resolution > _limit(_BLUNT, reference):
         first = _assess_on_other_values(backend, first)
     for context, variation in () if first.failed else _sharper_variations(reference):

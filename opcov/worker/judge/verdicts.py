@@ -50,14 +50,14 @@ def check_case(
         return Verdict("unchecked", detail, repeatable=False)
 
 
-def check_without_blame(backend: Backend, case: Case) -> Verdict:
+def check_without_blame(backend: Backend, case: Case, draws: bool) -> Verdict:
     """The outcome alone. Finding the cause of a failure costs many times as much."""
     if case.unchecked is not None or case.reader is not None:
         return check_case(backend, case)
     try:
         is_large = sum(math.prod(spec.shape) for spec in case.tensors) > BUDGET
         trial = Trial.of((is_large and reduction.reduced(case)) or case)
-        found = assess(backend, trial)
+        found = assess(backend, trial, draws)
         if trial.call.wrt and found.outcome not in (*FAILURES, "unchecked"):
             backward = assess(backend, gradient_trial(trial))
             found = found if backward.outcome == "ok" != found.outcome else backward

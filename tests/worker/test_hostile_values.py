@@ -1,0 +1,94 @@
+"""Hostile values and other dtypes: right answers pass, and careless formulas do not."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import cases_of, cpu_backend
+
+from opcov.records.aiming import InventJob, VaryJob
+from opcov.records.jobs import ProbeJob
+from opcov.worker.explain.probes import run_probes, run_vary
+from opcov.worker.judge.verdicts import check_case
+from opcov.worker.seeds import run_invent
+
+X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
+WHOLE = (X * 4).long().abs() + 1
+
+
+def failing(function, *args, variety="values", **faults):
+    """What was changed in each variation that fails, of a call that itself passes."""
+    case, backend = cases_of(function, *args)[-1], cpu_backend(**faults)
+    assert check_case(backend, case).outcome == "ok"
+    varied = run_vary(VaryJob(case, variety))
+    assert varied
+    return {each.probe for each in varied if check_case(backend, each).causes}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [F.gelu, torch.log1p, torch.var, lambda x: x.softmax(1), lambda x: x @ x.T, torch.sort],
+)
+def test_pytorch_passes_all_of_them(function):
+    assert failing(function, X) == set()
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "faults", "probe"),
+    [
+        (torch.relu, [X], {"relu": lambda _, x: x.where(x > 0, 0)}, "NaN"),
+        (torch.round, [X], {"round": lambda _, x: (x + 0.5).floor()}, "ties and halves"),
+        (torch.signbit, [X], {"signbit": lambda _, x: x < 0}, "signed zeros"),
+        (
+            torch.hypot,
+            [X, X + 1],
+            {"hypot": lambda _, x, y: (x * x + y * y).sqrt()},
+            "values of size 1e25",
+        ),
+        (torch.expm1, [X], {"expm1": lambda _, x: x.exp() - 1}, "values of size 1e-9"),
+        (
+            torch.remainder,
+            [WHOLE, WHOLE.flip(0)],
+            {"remainder": lambda _, x, y: x.fmod(y)},
+            "integers of both signs",
+        ),
+        (torch.neg, [WHOLE], {"neg": lambda op, x: op(x.float()).long()}, "integers above 2**24"),
+    ],
+)
+def test_a_careless_formula_fails_on_the_values_that_it_forgot(function, args, faults, probe):
+    assert probe in failing(function, *args, **faults)
+
+
+def test_a_large_element_hides_no_small_one():
+    def flushing(op, *args):
+        return (found := op(*args)).where(found > 1e-9, 0)
+
+    (case,) = cases_of(lambda x: x.softmax(0), torch.tensor([0.0, -30, -1]))
+    backend = cpu_backend(_softmax=flushing)
+    assert check_case(backend, case).outcome == "ok"
+    assert check_case(backend, replace(case, hostile="mild")).outcome == "wrong"
+
+
+def test_arguments_that_no_call_passes_are_tried_from_the_schema():
+    (case,) = {case.call.op: case for case in run_invent(InventJob(("aten.tril",)))}.values()
+    backend = cpu_backend(tril=lambda op, x, k=0: op(x, abs(k)))
+    varied = run_vary(VaryJob(case, "arguments"))
+    wrong = {each.probe for each in varied if check_case(backend, each).causes}
+    assert wrong == {"diagonal=-1", "diagonal=-2"}
+
+
+def test_a_probe_takes_hostile_values_too():
+    probes = run_probes(cpu_backend(), ProbeJob(cases_of(torch.tanh, X)[0]))
+    assert {"NaN", "a size of 0 in x0.shape[0]"} <= {case.probe for case in probes}
+
+
+def test_a_traced_call_runs_in_integers_or_bools_wherever_pytorch_takes_them():
+    def outcome(function, cast, **faults):
+        case = replace(cases_of(function, X)[-1], cast=cast)
+        return check_case(cpu_backend(**faults), case).outcome
+
+    keeps_its_dtype = {"sum": lambda op, x, **_: op(x).to(x.dtype)}
+    assert outcome(torch.sum, "int64", **keeps_its_dtype) == "ok"
+    assert outcome(torch.sum, "bool", **keeps_its_dtype) == "wrong"
+    assert outcome(F.gelu, "int64") == "unchecked"
