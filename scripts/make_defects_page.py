@@ -7,15 +7,20 @@ import ast
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opcov.formats.runfile import read_run
+from opcov.records.names import without_overload
 from opcov.records.run import RunRecord
-from opcov.reports.guides import code
+from opcov.reports.markdown import code
+from opcov.tracers import targets
 
 SAMPLES = 6
 _WIDTH = 110
+_BUNDLED = ["starter:*", "torchbench:*"]
+_SEVERITIES = ("silently wrong", "crash", "error", "missing")
 _HEAD = f"""# Defects in the current backends
 
 ```
@@ -26,11 +31,16 @@ python scripts/make_defects_page.py NAME CHECKOUT/test/test_ops.py ... > docs/de
 The `train` rows come from two of each entry's {SAMPLES} samples, so that command may find more.
 
 A row is one lowering, one missing op, or several lowerings that raise the same error. It is here
-only if opcov ran its standalone repro and saw it fail. To see a row's repro:
+only if opcov ran its standalone repro and saw it fail. To get a row's test, and any fix:
 
 ```
-opcov check opinfo:ENTRY --samples {SAMPLES} --mode MODE --backend NAME && opcov guide ENTRY
+opcov check opinfo:ENTRY --samples {SAMPLES} --mode MODE --backend NAME && opcov fix OP
 ```
+
+Silently wrong results come first, since nothing tells a user of them. *Models* are the starter and
+TorchBench models that call the op. Their arguments may not meet the defect:
+[torchbench-state.md](torchbench-state.md) has those that are blocked. For torch_xla's *Source*,
+give the check `--xla-source`. A missing op has none.
 
 *Own tests* is read from the lists in the backend's `test/test_ops.py`. *Run* means that the file
 runs this entry as one that passes, in float32 and int64 and with its own tolerances. *Skip* means
@@ -57,7 +67,18 @@ def runs_entry(test_file: Path) -> Callable[[str], bool]:
     return lambda entry: not {entry, entry.rpartition(".")[0]} & skipped
 
 
-def _rows(run: RunRecord, is_run: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
+@dataclass(frozen=True, order=True)
+class Row:
+    ops: tuple[str, ...]
+    severity: str
+    detail: str
+    sources: tuple[str, ...]
+    entry: str
+    mode: str
+    own_tests: str
+
+
+def _rows(run: RunRecord, is_run: Callable[[str], bool]) -> Iterator[Row]:
     failing = defaultdict(list)
     for row in run.verdicts:
         for blocker in row.blockers:
@@ -74,30 +95,65 @@ def _rows(run: RunRecord, is_run: Callable[[str], bool]) -> Iterator[tuple[str, 
         own = "no gradients" if row.mode == "train" else "run" if is_run(entry) else "skip"
         detail = re.sub(r"; \d+ of \d+ elements differ|(?<!\w)/\S+", "", row.detail)
         detail = detail if len(detail) <= _WIDTH else f"{detail[: _WIDTH - 3]}..."
-        cells = (code(blocker.op), row.verdict, code(detail), code(entry), row.mode, own)
-        yield tuple(cell.replace("|", "\\|") for cell in cells)
+        severity = replace(blocker, verdict=row.verdict).severity
+        sources = (blocker.source,) if blocker.source else ()
+        yield Row((blocker.op,), severity, detail, sources, entry, row.mode, own)
 
 
-def _by_root_cause(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+def _by_root_cause(rows: list[Row]) -> Iterator[Row]:
     """Lowerings that raise one error, numbers aside, most likely do so from one helper."""
     groups = defaultdict(list)
     for row in rows:
-        groups[re.sub(r"-?\d+", "", row[2]) if row[1] == "error" else row].append(row)
-    return [(", ".join(row[0] for row in group), *group[0][1:]) for group in groups.values()]
+        groups[re.sub(r"-?\d+", "", row.detail) if row.severity == "error" else row].append(row)
+    for group in groups.values():
+        ops, sources = (sum((getattr(row, key) for row in group), ()) for key in ("ops", "sources"))
+        yield replace(group[0], ops=ops, sources=tuple(dict.fromkeys(sources)))
+
+
+def callers() -> dict[str, set[str]]:
+    """For each op, the bundled models that call it."""
+    found = defaultdict(set)
+    for trace in targets.resolve(_BUNDLED):
+        for use in (use for recording in trace.modes.values() for use in recording.uses):
+            for op in use.ops:
+                found[without_overload(op)].add(trace.model)
+    return found
+
+
+def _few(names: Iterable[str]) -> str:
+    first, *rest = [*names] or [None]
+    return "" if first is None else code(first) + f" and {len(rest)} more" * bool(rest)
+
+
+def section(title: str, rows: list[Row], users: dict[str, set[str]]) -> Iterator[str]:
+    silent = sum(row.severity == _SEVERITIES[0] for row in rows)
+    hidden = sum(row.own_tests == "run" for row in rows)
+    yield f"\n## {title}\n"
+    yield (
+        f"{len(rows)} defects, of which {silent} are silent and {hidden} are in entries that its "
+        "own tests run.\n"
+    )
+    yield "| Op | Severity | What happens | Source | Models | Entry | Mode | Own tests |"
+    yield "|---" * 8 + "|"
+    for row in sorted(rows, key=lambda row: _SEVERITIES.index(row.severity)):
+        cells = (
+            ", ".join(map(code, row.ops)),
+            f"**{row.severity}**" if row.severity == _SEVERITIES[0] else row.severity,
+            code(row.detail),
+            _few(row.sources),
+            _few(sorted(set().union(*(users[op] for op in row.ops)))) or "none",
+            *(code(row.entry), row.mode, row.own_tests),
+        )
+        yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def main(arguments: list[str]) -> None:
     print(_HEAD, end="")
+    users = callers()
     for folder, test_file in zip(arguments[::2], arguments[1::2], strict=True):
         run = read_run(Path(folder))
-        rows = _by_root_cause(sorted(_rows(run, runs_entry(Path(test_file)))))
-        info, hidden = run.backends[0], sum(row[-1] == "run" for row in rows)
-        print(f"\n## {info.name} {info.version}\n")
-        print(f"{len(rows)} defects, of which {hidden} are in entries that its own tests run.\n")
-        print(
-            "| Op | Verdict | What happens | Entry | Mode | Own tests |\n|---|---|---|---|---|---|"
-        )
-        print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
+        rows = list(_by_root_cause(sorted(_rows(run, runs_entry(Path(test_file))))))
+        print(*section(f"{run.backends[0].name} {run.backends[0].version}", rows, users), sep="\n")
 
 
 if __name__ == "__main__":
