@@ -75,7 +75,8 @@ def _working(layout: Layout, rows: list[ModelRow]) -> str:
         ways.append(f"The model as it is, {ready}.")
     if patched := _where(filter(is_worked_around, rows)):
         ways.append(f"Importing `{WORKAROUND}` first makes its failing calls pass {patched}.")
-    for row in (row for row in rows if row.status == "blocked"):
+    # Only an exported program's other route runs with its blockers left in.
+    for row in (row for row in rows if row.status == "blocked" and MODES[row.mode].exports):
         routes = (found.route for found in row.live[1:] if found.result == "passed")
         ways += [f"The route through {code(route)} {_where([row])}." for route in routes]
     return " ".join(ways) or "Nothing that this run has shown."
@@ -96,6 +97,8 @@ def _whole(row: ModelRow) -> str:
         return f"Run whole, it goes wrong{reason}"
     if row.unchecked:
         return "Parts of it were not checked, so the whole is not known to be right."
+    if row.whole_model_reason:
+        return f"It runs whole, and raises nothing{reason}"
     if row.blockers:
         return "Nothing else was wrong behind its blockers."
     return "The whole model runs right."
@@ -105,7 +108,7 @@ def _routes(row: ModelRow) -> Iterator[str]:
     for other in (found for found in row.live[1:] if found.result != row.live[0].result):
         main, route = code(row.live[0].route), code(other.route)
         yield {
-            "failed": f"It is {row.status} through {main}, and does not run through {route}",
+            "failed": f"It is {row.status} through {main}, and fails through {route}",
             "passed": f"It is {row.status} through {main}, and runs right through {route}",
             "not_run": f"The route through {route} was not run",
         }[other.result] + (f": {code(other.reason)}" if other.reason else ".")

@@ -169,7 +169,7 @@ def test_latent_faults_routes_and_hazards(page):
     for wanted in ("an empty tensor", "aten.erfcx", "decoder.py:22", "Changes to models"):
         assert wanted in page.inner_text("main")
     assert "stored" in follow(page, "aten.roll", "aten.roll")
-    assert "does not run through loss.backward(): it has no" in visit(page, "model?name=trainer")
+    assert "fails through loss.backward(): it has no" in visit(page, "model?name=trainer")
     text = follow(page, "Fixes", "What to fix") and follow(page, TIES.op, TIES.op)
     assert "net.py:9" in text
     assert "opcov fix" not in text
