@@ -5,6 +5,7 @@
 The defects are the rows of docs/defects.md, each met through the OpInfo entry that its row names.
 The targets are the bundled models to check before and after, by default the starter set.
 Every step is kept in FOLDER, so a run that was stopped carries on where it was.
+It passes over a fix that it was stopped in, until that one's `.started` file is deleted.
 """
 
 import re
@@ -112,6 +113,9 @@ def outcome(stored: Path, blocker: Ranked, file: Path) -> str:
     if not file.with_suffix(".found").read_text():
         return "no fix found"
     if not (patch.exists() or refusal.exists()):
+        if (mark := file.with_suffix(".started")).exists():
+            return "unfinished"
+        mark.touch()
         start, done = time.perf_counter(), opcov("fix", blocker.id, "--run", stored)
         (refusal if done.returncode else patch).write_text(done.stdout)
         print(f"{done.stderr}{time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
