@@ -49,9 +49,14 @@ def main(stored: Path) -> None:
         page.goto(path.as_uri())
         page.screenshot()
         opened, size = time.perf_counter() - start, path.stat().st_size
+        start = time.perf_counter()
+        page.get_by_role("searchbox", name="Search").fill("a")
+        page.screenshot()
+        searched = time.perf_counter() - start
     print(f"{len(document.traces)} models and {len(document.verdicts):,} cases")
     print(f"ranked and rendered in {rendered:.1f} s and {peak:.2f} GiB")
     print(f"the {size / 1e6:.1f} MB page opens in {opened:.2f} s")
+    print(f"a search that matches most of it takes {searched:.2f} s")
 
 
 if __name__ == "__main__":

@@ -40,18 +40,17 @@ def regression_file(layout: Layout, defect: Defect) -> str:
 
 
 def regression_test(layout: Layout, defect: Defect) -> str | None:
-    found = defect.example
-    if found is None or not found.test:
-        return None
-    imports, _, rest = found.test.partition("class ")
+    """A module with a test for each way in which the defect was met."""
+    tests = dict.fromkeys(found.test for found in defect.explanations if found.test)
     package = PurePath(layout.run.backend(defect.backend).folder).name
-    own = ["import torch", *[f"import {package}"] * package.isidentifier(), *imports.splitlines()]
-    # The suite's own base class is not at hand beside an installed backend.
-    case = re.sub(r"\(.*\):", "(unittest.TestCase):", rest, count=1)
-    return "\n\n\n".join(
-        (
-            "import unittest\n\n" + "\n".join(sorted(set(own))),
-            f"class {case.rstrip()}",
-            'if __name__ == "__main__":\n  unittest.main()\n',
-        )
-    )
+    imports, classes = {"import torch", *[f"import {package}"] * package.isidentifier()}, []
+    for number, test in enumerate(tests, start=1):
+        head, _, rest = test.partition("class ")
+        imports.update(head.splitlines())
+        # The suite's own base class is not at hand beside an installed backend.
+        ending = f"{number if len(tests) > 1 else ''}(unittest.TestCase):"
+        classes.append("class " + re.sub(r"\(.*\):", ending, rest, count=1).rstrip())
+    if not classes:
+        return None
+    main = 'if __name__ == "__main__":\n  unittest.main()\n'
+    return "\n\n\n".join(("import unittest\n\n" + "\n".join(sorted(imports)), *classes, main))

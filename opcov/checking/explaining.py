@@ -115,7 +115,7 @@ def _explain_jobs(found: list[tuple[Case, Cause]]) -> list[ExplainJob]:
     """The smallest case of each way in which the blocker is reached."""
     ways = defaultdict(list)
     for case, cause in found:
-        ways[case.call.op, cause.verdict].append((case, cause))
+        ways[case.call.op, cause.verdict, cause.lowering.kind].append((case, cause))
     return [
         # Each try at a hang would cost the whole timeout.
         ExplainJob(

@@ -62,7 +62,9 @@ def _described(adapter: Adapter, job: RemedyJob) -> Remedy:
     with contextlib.suppress(operations.UnknownOperation):
         if not lowering.op.startswith("torch."):
             packet: Any = operations.resolve(lowering.op)
-            schemas = [str(getattr(packet, name)._schema) for name in packet.overloads()]
+            every = (str(getattr(packet, name)._schema) for name in packet.overloads())
+            # TorchScript has overloads for strings and lists under the same names.
+            schemas = [schema for schema in every if "Tensor" in schema]
             remedy = replace(remedy, schemas=tuple(schemas[:_SCHEMAS]))
             # Only a blocker with no implementation of its own goes by its op's name.
             if lowering.id == lowering.op:
