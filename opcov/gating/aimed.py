@@ -77,7 +77,7 @@ class Stand:
 
     @cached_property
     def library(self) -> Library:
-        return Library()
+        return Library(self.resources.cache)
 
     @cached_property
     def plain(self) -> Build:

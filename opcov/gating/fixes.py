@@ -12,6 +12,8 @@ from opcov.records.verdicts import FAILURES
 
 _CHUNK = 16
 _AT_ONCE = 6
+# A model with a call that could not be checked is not known to run.
+_BLOCKING = (*FAILURES, "unchecked")
 
 
 def fixes_of(contest: Contest) -> tuple[Fix, ...]:
@@ -29,7 +31,7 @@ def unblocked(contest: Contest, deadline: float) -> tuple[tuple[str, ...], tuple
     library = contest.library
     duels = [duel for lane in contest.lanes for duel in lane.duels if duel.after]
     fails = {
-        case: duel.after.outcome in FAILURES
+        case: duel.after.outcome in _BLOCKING
         for duel in duels
         if duel.after and not duel.case.call.jit
         for case in duel.originals
@@ -81,5 +83,5 @@ def _learn(contest: Contest, calls: Sequence[Case], fails: dict[str, bool]) -> b
     found = {c: seen for c, seen in found.items() if c not in {case.id for case in touched}}
     found |= contest.head.examine(touched, "run")
     verdicts = {full: found[case.id].verdict for full, case in small.items() if case.id in found}
-    fails |= {full: verdict.outcome in FAILURES for full, verdict in verdicts.items() if verdict}
+    fails |= {full: verdict.outcome in _BLOCKING for full, verdict in verdicts.items() if verdict}
     return len(verdicts) == len(calls)
