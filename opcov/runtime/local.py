@@ -18,7 +18,7 @@ from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, Worker
 from opcov.runtime.resources import Resources
 
 # These take turns: one gives the device up before another starts a worker.
-_on_accelerators: set["LocalWorkers"] = set()
+_on_accelerators: set["DevicePool"] = set()
 
 
 def _asked_platform(backend: str) -> tuple[str, str] | None:
@@ -31,17 +31,46 @@ def _platform(name: str) -> str:
     return "gpu" if name.lower() in ("cuda", "rocm") else name.lower()
 
 
-class LocalWorkers(Pool):
+class DevicePool(Pool):
+    """Workers that may turn out to run on an accelerator."""
+
+    def __init__(self, server: Server, resources: Resources) -> None:
+        count = resources.worker_count()
+        super().__init__(server, Limits(count, resources.timeout, resources.memory_bytes(count)))
+        self._resources = resources
+
+    def runs_on(self, backend: str, platform: str) -> None:
+        asked = _asked_platform(backend)
+        if asked and _platform(platform) != _platform(asked[1]):
+            raise OpcovError(
+                f"{backend} runs on {platform}, and {asked[0]} asks for {asked[1]}. "
+                f"Install its support for that platform, or unset {asked[0]}."
+            )
+        if platform != "cpu":
+            _on_accelerators.add(self)
+            # An accelerator may admit only one process, and each restart has to open it again.
+            count = self._resources.workers or 1
+            memory = self._resources.memory_bytes(count)
+            self.limits = replace(
+                self.limits, workers=count, memory_bytes=memory, recycle_bytes=memory
+            )
+
+    def leave_device(self) -> None:
+        _on_accelerators.discard(self)
+
+    def _spawn(self) -> Worker:
+        for other in _on_accelerators - {self}:
+            other.retire_idle()
+        return super()._spawn()
+
+
+class LocalWorkers(DevicePool):
     """Starts importing the backend at once, so that this overlaps with tracing."""
 
     def __init__(
         self, spec: BackendSpec, scope: Scope, resources: Resources, scratch: Path
     ) -> None:
-        count = resources.worker_count()
-        super().__init__(
-            Server(scratch), Limits(count, resources.timeout, resources.memory_bytes(count))
-        )
-        self._resources = resources
+        super().__init__(Server(scratch), resources)
         is_cached = resources.cache and not resources.scheduler
         self._memo = Memo(spec.python, f"{spec.adapter} {spec.name}", scope, is_cached)
         # What an earlier run found, until a worker has to start and can be asked.
@@ -61,7 +90,7 @@ class LocalWorkers(Pool):
             raise OpcovError(f"Cannot run {spec.python}: {error.strerror}.") from None
 
     def close(self) -> None:
-        _on_accelerators.discard(self)
+        self.leave_device()
         self._memo.close()
         self._server.close()
 
@@ -84,26 +113,8 @@ class LocalWorkers(Pool):
         if self._known:
             return self._known[0]
         info: BackendInfo = self.greeting()
-        asked = _asked_platform(self._name)
-        if asked and _platform(info.platform) != _platform(asked[1]):
-            raise OpcovError(
-                f"{self._name} runs on {info.platform}, and {asked[0]} asks for {asked[1]}. "
-                f"Install its support for that platform, or unset {asked[0]}."
-            )
-        if info.platform != "cpu":
-            _on_accelerators.add(self)
-            # An accelerator may admit only one process, and each restart has to open it again.
-            count = self._resources.workers or 1
-            memory = self._resources.memory_bytes(count)
-            self.limits = replace(
-                self.limits, workers=count, memory_bytes=memory, recycle_bytes=memory
-            )
+        self.runs_on(self._name, info.platform)
         return info
-
-    def _spawn(self) -> Worker:
-        for other in _on_accelerators - {self}:
-            other.retire_idle()
-        return super()._spawn()
 
     def survey(self) -> Survey | None:
         if self._known:
