@@ -1,8 +1,10 @@
 """report.html: one file that needs no network. Its scripts draw each view from the data here."""
 
 from collections import Counter, defaultdict
+from dataclasses import fields
 from importlib.resources import files
 from itertools import accumulate
+from typing import Any
 from urllib.parse import quote
 
 import jinja2
@@ -34,10 +36,15 @@ def page(layout: Layout) -> str:
         "ledger": list(ledger.totals(run.traces)),
     }
     environment = jinja2.Environment(autoescape=True)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": vars}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": _fields}
     return environment.from_string(_read("page.html")).render(
         data=data, version=run.opcov, css=_read("page.css"), js="\n".join(map(_read, _SCRIPTS))
     )
+
+
+def _fields(record: Any) -> Json:
+    """`vars` lacks the defaults of a record that was read from an older file."""
+    return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
 def _read(name: str) -> str:
@@ -67,12 +74,12 @@ def _view(layout: Layout, view: View, models: list[ModelRow], verdicts: list[Cas
 
 
 def _fault(fault: Fault) -> Json:
-    return vars(fault) | {"severity": fault.severity}
+    return _fields(fault) | {"severity": fault.severity}
 
 
 def _model(layout: Layout, trace: TraceRow) -> Json:
     model = trace.model
-    return vars(trace) | {
+    return _fields(trace) | {
         "guide": quote(layout.guides[model]),
         "opening": list(standing.opening(layout, model).items()),
         "rows": [
@@ -126,7 +133,7 @@ def _defect(layout: Layout, defect: Defect, cases: list[CaseRow]) -> Json:
         "edit": list(repairs.where_to_edit(defect)),
         "cures": list(repairs.known_cures(remedy)),
         "pieces": remedy.pieces,
-        "example": found and vars(found) | {"test": None},
+        "example": found and _fields(found) | {"test": None},
         "aboutRepro": repairs.about_the_repro(found, bool(cases)),
         "command": repairs.fix_command(layout, defect) if has_patch else None,
         "patch": patches.patch(layout, defect, remedy.fix) if has_patch else None,

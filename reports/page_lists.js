@@ -76,12 +76,14 @@ function fixesPage(view) {
 
 const fallbackColumns = [["Op", (row) => row.op, code, "name"], column.count("Calls", (row) => row.calls), column.models("Models")];
 
+const hazardRows = (view) => data.models.flatMap((model) => rowIn(model, view).hazards.map((hazard) => ({ ...hazard, ...inView(view), model: model.model })));
+const hazardColumns = [column.model, ["Hazard", (row) => row.kind, code], column.count("Count", (row) => row.count), ["Site", (row) => row.site, code], ["What to change", (row) => row.advice, inline]];
+
 function slowSections(view) {
-  const hazards = data.models.flatMap((model) => rowIn(model, view).hazards.map((hazard) => ({ ...hazard, model: model.model })));
-  const columns = [column.model, ["Hazard", (row) => row.kind], column.count("Count", (row) => row.count), ["Site", (row) => row.site, code], ["What to change", (row) => row.advice, inline]];
+  const hazards = hazardRows(view);
   return [
     view.fallbacks.length > 0 && section("CPU fallbacks", note("Right, but slow."), table("fallbacks", fallbackColumns, view.fallbacks)),
-    hazards.length > 0 && section("Speed hazards", note("These block nothing."), table("hazards", columns, hazards)),
+    hazards.length > 0 && section("Speed hazards", note("These block nothing."), table("hazards", hazardColumns, hazards)),
   ];
 }
 
@@ -167,6 +169,7 @@ function searchPage(_, query) {
     ["Models", [...modelColumns, column.view], everywhere(modelRows)],
     ["Calls", [...callColumns.slice(0, 4), column.view], everywhere(callRows)],
     ["CPU fallbacks", [...fallbackColumns, column.view], everywhere((view) => view.fallbacks)],
+    ["Speed hazards", [...hazardColumns, column.view], everywhere(hazardRows)],
     ["Not checked", [...gapColumns, column.view], everywhere(gapRows)],
   ].flatMap(([title, columns, rows]) => {
     const kept = rows.filter((row) => matches(textOf(columns, row)));

@@ -10,7 +10,7 @@ from opcov.checking import selection
 from opcov.checking.bench import Bench, bench
 from opcov.checking.tracing import refuse_bad_input
 from opcov.errors import OpcovError, printable
-from opcov.formats.baseline import Baseline, read_baseline
+from opcov.formats.baseline import PLATFORM, Baseline, read_baseline
 from opcov.formats.files import prepare_folder
 from opcov.gating import pins, remembered
 from opcov.gating.gate import Models, Side
@@ -60,6 +60,13 @@ def run_gate(request: Request) -> bool:
 
     with bench(specs, scope, request.resources) as started:
         traces, models, kept = _models(started, request, baseline, is_new)
+        infos = [checker.describe() for checker in started.checkers]
+        if request.against:
+            remembered.require_platform(infos[0], infos[-1].platform, "the other build")
+        for info in () if may_differ else infos:
+            recorded = baseline.backends.get(info.name, {}).get(PLATFORM)
+            way_out = ", or record the whole baseline again with --update"
+            remembered.require_platform(info, recorded, "the baseline", way_out)
         sides = [Side(checker, models, request.resources.cache) for checker in started.checkers]
         other = sides.pop() if request.against else None
         result = compare_all(sides, other, models, kept, scope, is_recording=is_new and not other)

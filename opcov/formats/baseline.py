@@ -15,6 +15,8 @@ from opcov.records.verdicts import Outcome, State
 
 FORMAT = 1
 MAX_BYTES = 64 << 20
+# Its key on a `backend` line. Older baselines have none.
+PLATFORM = "platform"
 _HEADER = (
     "# An opcov baseline. `opcov gate --baseline THIS_FILE --update` rewrites it.",
     "# A case with no `known` line passes. Give a reason after `#` on any line; updates keep it.",
@@ -46,7 +48,7 @@ class Entry:
 
 @dataclass
 class Baseline:
-    # For each backend, its own version and those of its libraries.
+    # For each backend, its platform, its own version and those of its libraries.
     backends: dict[str, dict[str, str]] = field(default_factory=dict)
     scope: Scope = field(default_factory=lambda: Scope(modes=(), whole_model=False))
     models: dict[str, Pin] = field(default_factory=dict)

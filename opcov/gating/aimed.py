@@ -23,6 +23,7 @@ from opcov.gating.contest import Contest
 from opcov.gating.diffs import Diff, diff_of
 from opcov.gating.findings import Findings, Untested
 from opcov.gating.library import Library
+from opcov.gating.remembered import require_platform
 from opcov.records.aiming import Outline, OutlineJob
 from opcov.records.backends import Settings
 from opcov.records.jobs import Code, Survey
@@ -88,9 +89,10 @@ class Stand:
         root = "" if self.against else self._root(change.before)
         if self.base is None or self.base.root != root:
             if self.base:
-                self.base.rest()
+                self.base.close()
             spec = self.against or self.spec
             self.base = Build(f"at {change.base}", spec, self.servers[-1], root, self.resources)
+            self.stack.callback(self.base.close)
         title, root = "from the work tree", self._root(change.after)
         return self.base, Build(title, self.spec, self.servers[0], root, self.resources)
 
@@ -140,7 +142,7 @@ def compare(on: Stand, change: Change, terms: Terms) -> Findings:
         contest.enter(aims)
         _contend(contest, found, change, terms, deadline)
     finally:
-        head.rest()
+        head.close()
     _account(contest, found, terms)
     stretches = [(a.file, a.line, b.last) for a, b in diff.unexecuted(contest.executed)]
     if not found.cases:
@@ -155,6 +157,8 @@ def _prepare(on: Stand, contest: Contest, change: Change, found: Findings) -> Ca
     """Start the head and give each build its cache. Returns the one for OpInfo's index."""
     base, head = contest.base, contest.head
     info, setting = head.describe(), head.setting()
+    if on.against or info.platform != "cpu":
+        require_platform(info, base.describe().platform, f"the build {base.title}")
     other = base.setting() if on.against else setting
     if on.against and not head.root:
         if on.against.python == on.spec.python:

@@ -18,7 +18,8 @@ from opcov.records.cases import Case
 from opcov.records.jobs import Code, Survey
 from opcov.records.verdicts import Cause, Verdict
 from opcov.runtime.environments import BackendSpec
-from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
+from opcov.runtime.local import DevicePool
+from opcov.runtime.pool import Done, Lost, Server, StartError
 from opcov.runtime.resources import Resources
 
 T = TypeVar("T")
@@ -47,8 +48,7 @@ class Build:
         self, title: str, spec: BackendSpec, server: Server, root: str | None, resources: Resources
     ) -> None:
         self.title, self.spec, self.root = title, spec, root
-        count = resources.worker_count()
-        self._pool = Pool(server, Limits(count, resources.timeout, resources.memory_bytes(count)))
+        self._pool = DevicePool(server, resources)
         self.cache = Cache(Store(), None)
         self.deadline = math.inf
 
@@ -80,6 +80,7 @@ class Build:
         info: BackendInfo = self.ask(None)
         if self.root and not Path(info.folder).is_relative_to(self.root):
             raise self._refusal(f"an import hook leads to {info.folder} instead")
+        self._pool.runs_on(self.spec.name, info.platform)
         return info
 
     def setting(self) -> Survey | None:
@@ -129,6 +130,10 @@ class Build:
     def rest(self) -> None:
         """End the workers, so that what follows gets fresh ones."""
         self._pool.retire_idle()
+
+    def close(self) -> None:
+        self.rest()
+        self._pool.leave_device()
 
     def _refusal(self, why: str) -> OpcovError:
         name = self.spec.name

@@ -9,7 +9,7 @@ from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
 from opcov.checking import selection
 from opcov.checking.checker import BackendChecker, cases_of
-from opcov.formats.baseline import Baseline, Entry, Key
+from opcov.formats.baseline import PLATFORM, Baseline, Entry, Key
 from opcov.gating import pins
 from opcov.gating.changes import OK, Change, compare
 from opcov.gating.expectations import Expectations
@@ -67,7 +67,8 @@ class Side:
     def __init__(self, checker: BackendChecker, models: Models, is_cached: bool) -> None:
         self.checker = checker
         self.info = checker.describe()
-        self.versions = {"version": self.info.version, **self.info.libraries}
+        own = {"version": self.info.version, PLATFORM: self.info.platform}
+        self.versions = own | self.info.libraries
         self.cases = cases_of(models.current.values())
         self._probes = checker.probes(self.cases.values())
         self.cases |= {case.id: case for found in self._probes.values() for case in found}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from opcov.errors import OpcovError
 from opcov.formats.baseline import Baseline, options_of, with_option
+from opcov.records.backends import BackendInfo
 from opcov.records.modes import DEFAULT_MODES, in_order
 from opcov.records.options import Scope
 
@@ -39,3 +40,12 @@ def backends_to_run(given: list[str], baseline: Baseline, may_differ: bool) -> l
         )
     others = [name for name in baseline.backends if name not in names]
     return [*given, *others] if may_differ or not given else given
+
+
+def require_platform(info: BackendInfo, expected: str | None, whose: str, more: str = "") -> None:
+    """Verdicts differ between platforms, and a backend may fall back to the CPU in silence."""
+    if expected not in (None, info.platform):
+        raise OpcovError(
+            f"{info.name} runs on {info.platform} here, and {whose} is for {expected}. "
+            f"Gate on {expected}{more}."
+        )

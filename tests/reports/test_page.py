@@ -5,10 +5,12 @@ from urllib.parse import urlencode
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
+from helpers import ROOT
 from playwright.sync_api import expect, sync_playwright
 from sample_run import CONV, DIFF, HOSTILE, MANY, POOL, REPRO, SOURCE, TIES, sample_run
 
 from opcov import Run
+from opcov.formats.runfile import read_run
 
 PHONE = {"width": 360, "height": 700}
 ADDRESSES = [
@@ -108,6 +110,7 @@ def test_every_view_has_an_address_and_back_works(page):
         ("torch.ops.aten.avg_pool2d.default", "torch.nn.functional.avg_pool2d"),
         ("F.conv2d", "aten.convolution"),
         ("aten::convolution", "torch.conv2d"),
+        ("host_read", "decoder.py:22"),
         ("not run", "no dataflow"),
         ("  POOLER ", "aten.avg_pool2d"),
         ("zebra", "Nothing matches"),
@@ -173,6 +176,24 @@ def test_latent_faults_routes_and_hazards(page):
     text = follow(page, "Fixes", "What to fix") and follow(page, TIES.op, TIES.op)
     assert "net.py:9" in text
     assert "opcov fix" not in text
+
+
+@pytest.mark.parametrize("name", ["format-1-run.json", "run-1-shard.json"])
+def test_every_view_of_an_older_run_opens(tab, tmp_path, name):
+    Run(read_run(ROOT / "tests" / "stored" / name)).save(tmp_path)
+    page, errors = tab.context.new_page(), []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto((tmp_path / "report.html").as_uri())
+    seen, pending = set(), {"#versions"}
+    while pending:
+        seen.add(address := pending.pop())
+        text = visit(page, address)
+        assert "undefined" not in text and "nothing at that address" not in text, address
+        links = page.eval_on_selector_all("a[href^='#']", "all => all.map(a => a.hash)")
+        pending |= set(links) - seen
+    page.close()
+    assert errors == []
+    assert {"#blocker", "#model", "#call"} <= {address.partition("?")[0] for address in seen}
 
 
 def test_a_long_table_turns_sorts_and_filters(page):
