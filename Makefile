@@ -3,13 +3,21 @@ BIN := .venv/bin
 # Without its bytecode, torch takes several times as long to import.
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
 
-.PHONY: report test lint backends
+NEWEST := .venv-newest/bin
+
+.PHONY: report test test-newest lint backends
 
 report: .venv/report.stamp
 	$(BIN)/opcov check
 
 test: backends
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests that need no backend but the CPU. TESTS=tests/test_newest_torch.py is the short part.
+TESTS ?= tests/test_newest_torch.py tests/tracers/test_tracers.py tests/backends/test_devices.py \
+	tests/worker/test_judge.py tests/worker/test_training.py tests/worker/test_whole_model.py
+test-newest: $(NEWEST)/opcov
+	$(NEWEST)/pytest $(TESTS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -32,3 +40,9 @@ $(BIN)/uv:
 .venv/dev.stamp: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/report.stamp
+
+$(NEWEST)/opcov: pyproject.toml opcov/backends/versions.py | $(BIN)/uv
+	$(BIN)/uv venv --allow-existing --python $(PYTHON) .venv-newest
+	$(BIN)/uv pip install --python $(NEWEST)/python --editable . pytest hypothesis \
+		$$($(BIN)/python opcov/backends/versions.py newest)
+	touch $@

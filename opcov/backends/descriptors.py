@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
+from opcov.backends.versions import VERSION_SETS
+
 DEVICE_PREFIX = "device:"
 ENTRY_POINT_GROUP = "opcov.backends"
 
@@ -11,8 +13,6 @@ ENTRY_POINT_GROUP = "opcov.backends"
 class Descriptor:
     name: str
     adapter: str = "opcov.backends.base:Adapter"
-    # The version set that opcov is tested on. No two can share an environment.
-    recipe: str = ""
     # It links against libpython, which a statically linked interpreter does not load.
     needs_libpython: bool = False
     # The environment variables by which users choose its platform.
@@ -29,6 +29,11 @@ class Descriptor:
     files_hint: str = ""
     view_hint: str = ""
 
+    @property
+    def recipe(self) -> str:
+        """What `opcov env create` installs for it, if anything."""
+        return VERSION_SETS[self.name].requirements if self.name in VERSION_SETS else ""
+
     def is_counter(self, name: str) -> bool:
         return bool(self.counters) and name.startswith(self.counters)
 
@@ -37,7 +42,6 @@ _TABLE = (
     Descriptor(
         "torchax",
         "opcov.backends.torchax:Torchax",
-        "torch==2.9.0 torchvision==0.24.0 torchax==0.0.13 jax==0.10.2 flax==0.12.8",
         platform_variables=("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
         is_python=True,
         stand_ins="cures.py",
@@ -49,8 +53,6 @@ _TABLE = (
     Descriptor(
         "torch_xla2",
         "opcov.backends.torch_xla2:TorchXla2",
-        "torch==2.5.1 torchvision==0.20.1 torch-xla2==0.0.1.dev202412041639 jax==0.4.35 "
-        "jaxlib==0.4.35 numpy<2.2",
         platform_variables=("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
         is_python=True,
         patcher="opcov.backends.jax_patches.patcher:Patcher",
@@ -58,7 +60,6 @@ _TABLE = (
     Descriptor(
         "torch_xla",
         "opcov.backends.torch_xla:TorchXla",
-        "torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0 numpy",
         needs_libpython=True,
         platform_variables=("PJRT_DEVICE",),
         counters="xla::",

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from opcov import __version__
-from opcov.backends.descriptors import BUILT_IN
+from opcov.backends.versions import VERSION_SETS
 from opcov.cli import flags
 from opcov.cli.check_flags import check, run
 from opcov.cli.fix import fix
@@ -172,8 +172,8 @@ def models(
 
 
 @env_app.command()
-def create(name: Annotated[str, typer.Argument(help=", ".join(BUILT_IN))]) -> None:
-    """Build an interpreter with the tested versions of a backend."""
+def create(name: Annotated[str, typer.Argument(help=", ".join(VERSION_SETS))]) -> None:
+    """Build an interpreter with a tested set of versions."""
     from opcov.runtime.environments import create_environment
 
     print(create_environment(name))

@@ -11,10 +11,10 @@ import platformdirs
 import uv
 
 from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, DEVICE_PREFIX, describe, installed
+from opcov.backends.versions import VERSION_SETS
 from opcov.errors import OpcovError, suggestion
 from opcov.formats.files import find_python, prepare_folder
 
-PYTHON = "3.11"
 # Written last, so that an environment without it was never finished.
 _STAMP = "opcov-recipe.txt"
 
@@ -82,36 +82,22 @@ def environment_folder(name: str) -> Path:
 
 
 def create_environment(name: str) -> Path:
-    """Build the backend's environment unless it is up to date, and return its interpreter."""
-    if name not in BUILT_IN:
-        raise OpcovError(
-            f"No recipe for {name!r}.{suggestion(name, BUILT_IN)} There are {', '.join(BUILT_IN)}."
-        )
-    folder = environment_folder(name)
+    """Build a version set's environment unless it is up to date, and return its interpreter."""
+    if name not in VERSION_SETS:
+        hint = suggestion(name, VERSION_SETS)
+        raise OpcovError(f"No recipe for {name!r}.{hint} There are {', '.join(VERSION_SETS)}.")
+    folder, wanted = environment_folder(name), VERSION_SETS[name]
     python, stamp = folder / "bin" / "python", folder / _STAMP
-    if python.exists() and stamp.exists() and stamp.read_text() == BUILT_IN[name].recipe:
+    if python.exists() and stamp.exists() and stamp.read_text() == wanted.requirements:
         return python
     prepare_folder(folder.parent, "Set OPCOV_ENV_DIR to another.")
     stamp.unlink(missing_ok=True)
-    is_suitable = "{}.{}".format(*sys.version_info) == PYTHON
-    _uv(
-        name,
-        "venv",
-        "--allow-existing",
-        "--python",
-        sys.executable if is_suitable else PYTHON,
-        str(folder),
-    )
-    _uv(
-        name,
-        "pip",
-        "install",
-        "--compile-bytecode",
-        "--python",
-        str(python),
-        *BUILT_IN[name].recipe.split(),
-    )
-    stamp.write_text(BUILT_IN[name].recipe)
+    is_suitable = "{}.{}".format(*sys.version_info) == wanted.python
+    base = sys.executable if is_suitable else wanted.python
+    _uv(name, "venv", "--allow-existing", "--python", base, str(folder))
+    packages = wanted.requirements.split()
+    _uv(name, "pip", "install", "--compile-bytecode", "--python", str(python), *packages)
+    stamp.write_text(wanted.requirements)
     return python
 
 
