@@ -1,6 +1,6 @@
 """Plant faults in the torchax lowerings that the starter set uses, and count who notices.
 
-    python benchmarks/detection.py [--op GLOB] [--model GLOB]
+    python benchmarks/detection.py [--op GLOB]... [--model GLOB] [--rounding]
 
 Three judges see the same runs: opcov, `torch.testing.assert_close`, and the tolerance of torchax's
 own op tests. The last two get opcov's inputs, and compare mutated arguments too.
@@ -68,7 +68,7 @@ def report(alarms: list[set[str]], tallies: list[Tally]) -> None:
             print(f"{'misblamed' if 'opcov' in tally.caught_by else 'missed'}: {tally.name}")
 
 
-def survey(pool: Pool, cases: list[Case], ops: str) -> tuple[list[set[str]], list[Planting]]:
+def survey(pool: Pool, cases: list[Case], ops: list[str]) -> tuple[list[set[str]], list[Planting]]:
     """Who raises an alarm on each healthy case, and the lowerings that those cases reach."""
     results = {}
     with progress("unchanged torchax", len(cases)) as advance:
@@ -83,7 +83,8 @@ def survey(pool: Pool, cases: list[Case], ops: str) -> tuple[list[set[str]], lis
         healthy.append(alarms)
         for lowering in verdict.lowerings:
             # Methods of torchax's tensor class are not in its tables.
-            if fnmatch.fnmatch(lowering.op, ops) and not lowering.id.startswith("torchax/tensor"):
+            is_wanted = any(fnmatch.fnmatch(lowering.op, glob) for glob in ops)
+            if is_wanted and not lowering.id.startswith("torchax/tensor"):
                 lowerings.setdefault(lowering.id, lowering)
                 reaching[lowering.id][case.id] = case
     work = [
@@ -111,8 +112,11 @@ def plant_all(pool: Pool, work: list[Planting]) -> list[Tally]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--op", default="*", help="plant only in lowerings of these aten ops")
+    parser.add_argument("--op", action="append", help="plant only in lowerings of these aten ops")
     parser.add_argument("--model", default="*", help="use only these starter traces")
+    parser.add_argument(
+        "--rounding", action="store_true", help="multiply in bfloat16, as a TPU does"
+    )
     arguments = parser.parse_args()
     files = Starter().bundled()
     traces = [read_trace(files[name]) for name in fnmatch.filter(files, f"*:{arguments.model}")]
@@ -126,12 +130,12 @@ def main() -> None:
     options = Resources()
     limits = Limits(options.worker_count(), _SECONDS, options.memory_bytes(options.worker_count()))
     with scratch_folder() as scratch, contextlib.closing(Server(scratch)) as server:
-        search_path = os.pathsep.join(
-            [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
-        )
-        server.execute(sys.executable, {"PYTHONPATH": search_path}, "planting:Handler")
+        folders = (Path(__file__).parent, Path(__file__).parents[1] / "tests" / "plugin")
+        search_path = os.pathsep.join([*map(str, folders), os.environ.get("PYTHONPATH", "")])
+        imports = ["rounding_matmuls"] * arguments.rounding
+        server.execute(sys.executable, {"PYTHONPATH": search_path}, "planting:Handler", *imports)
         pool = Pool(server, limits)
-        healthy, work = survey(pool, cases, arguments.op)
+        healthy, work = survey(pool, cases, arguments.op or ["*"])
         tallies = plant_all(pool, work)
     print(f"{len(cases)} cases, {len(cases) - len(healthy)} of them failing with no fault planted.")
     print(f"{len(work)} lowerings, each checked on up to {CASES_PER_LOWERING} of its cases.")

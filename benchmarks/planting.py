@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -166,6 +167,10 @@ def plant(job: Planting, notify: Callable[[Tally], None]) -> None:
 
 
 class Handler:
+    def __init__(self, *imports: str) -> None:
+        for name in imports:
+            importlib.import_module(name)
+
     def start(self) -> None:
         backend()
 

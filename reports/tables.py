@@ -52,14 +52,15 @@ def fallbacks(run: RunRecord) -> pd.DataFrame:
 
 
 def hazards(run: RunRecord) -> pd.DataFrame:
+    ranks = {(*row.view, row.op, row.kind, row.site): row.rank for row in run.hazard_ranking}
     rows = [
-        {"model": row.model, "backend": row.backend, "mode": row.mode, **asdict(hazard)}
+        {"model": row.model, "backend": row.backend, "mode": row.mode, **asdict(each)}
+        | {"rank": ranks.get((*row.view, each.op or "", each.kind, each.site))}
         for row in run.models
-        for hazard in row.hazards
+        for each in row.hazards
     ]
-    return pd.DataFrame(
-        rows, columns=["model", "backend", "mode", "kind", "count", "site", "advice"]
-    )
+    names = "model backend mode kind count site advice op rank"
+    return pd.DataFrame(rows, columns=names.split()).astype({"rank": "Int64"})
 
 
 def latent(run: RunRecord) -> pd.DataFrame:

@@ -181,17 +181,8 @@ def _remarks(run: RunRecord) -> Iterator[str]:
         slow = (row.op for row in run.fallback_ranking if row.backend == backend.name)
         if ops := ", ".join(dict.fromkeys(slow)):
             yield shortened(f"{backend.name} falls back to the CPU for {ops}")
-    hazards: dict[tuple[str, str], dict[Hazard, None]] = defaultdict(dict)
-    for row in run.models:
-        for hazard in row.hazards:
-            hazards[row.model, hazard.kind][hazard] = None
-    lines = [
-        f"{model} is slowed by {kind}: {first.count} at {first.site}"
-        + f", and at {len(others)} more lines" * bool(others)
-        + f". {first.advice}"
-        for (model, kind), (first, *others) in hazards.items()
-    ]
-    yield from _some(lines, "hazards in hazards.csv")
+    yield from _some(list(_slow_lowerings(run)), "slow lowerings in hazards.csv")
+    yield from _some(list(_slow_models(run)), "hazards in hazards.csv")
     for (name, mode), rows in by_view(run.latent).items():
         ops = ", ".join(dict.fromkeys(row.op for row in rows))
         yield shortened(f"Latent in {name} {mode} ({len(rows)}, see latent.csv): {ops}")
@@ -201,6 +192,27 @@ def _remarks(run: RunRecord) -> Iterator[str]:
     yield from ledger.totals(run.traces)
     if shard := run.shard:
         yield f"This is shard {shard.index} of {shard.count}; `opcov merge` joins them."
+
+
+def _slow_lowerings(run: RunRecord) -> Iterator[str]:
+    advice = {hazard.kind: hazard.advice for row in run.models for hazard in row.hazards}
+    first = {(row.backend, row.op, row.kind): row for row in reversed(run.hazard_ranking)}
+    for row in reversed(first.values()):
+        yield (
+            f"{row.op} slows {some(row.models)} by {row.kind}: {row.calls} at {row.site}. "
+            + next(text for kind, text in advice.items() if kind == row.kind)
+        )
+
+
+def _slow_models(run: RunRecord) -> Iterator[str]:
+    hazards: dict[tuple[str, str], dict[str, Hazard]] = defaultdict(dict)
+    for row in run.models:
+        for hazard in (hazard for hazard in row.hazards if not hazard.op):
+            hazards[row.model, hazard.kind].setdefault(hazard.site, hazard)
+    for (model, kind), by_site in hazards.items():
+        first, *others = by_site.values()
+        more = f", and at {len(others)} more lines" * bool(others)
+        yield f"{model} is slowed by {kind}: {first.count} at {first.site}{more}. {first.advice}"
 
 
 def _evidence(run: RunRecord) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """What opcov asks of a backend, implemented for any torch device."""
 
 import contextlib
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from opcov.backends import cures, fingerprint
+from opcov.backends import cures, device_messages, fingerprint
 from opcov.backends.descriptors import DEVICE_PREFIX
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
@@ -24,7 +23,6 @@ from opcov.records.jobs import Code
 from opcov.records.names import without_overload
 from opcov.records.verdicts import Lowering
 
-_NO_KERNEL = re.compile(r"(?:Could not run|The operator) '(\w+::[\w.]+)'")
 _COMPOSITE = (
     "CompositeImplicitAutograd",
     "CompositeExplicitAutograd",
@@ -109,7 +107,9 @@ class Adapter:
         self.device = torch.empty(0, device=self.name.removeprefix(DEVICE_PREFIX)).device
         self.download([self.upload(torch.zeros(1))])
         self.platform = self.device.type
-        self.precision = self.settings.matmul_precision or "highest"
+        # A device's own package may have chosen another precision than torch's "highest".
+        own = torch.get_float32_matmul_precision().replace("medium", "default")
+        self.precision = self.settings.matmul_precision or own
         named = self.platform if self.platform in torch._dynamo.list_backends() else "inductor"
         # The CPU is the control, and is not there to test a compiler.
         self.compiler = "aot_eager" if self.platform == "cpu" else named
@@ -120,12 +120,16 @@ class Adapter:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """The state in which users run their models."""
-        before = torch.get_float32_matmul_precision()
+        cudnn = torch.backends.cudnn
+        before = torch.get_float32_matmul_precision(), cudnn.allow_tf32
         torch.set_float32_matmul_precision(self.precision.replace("default", "medium"))
+        # Convolutions have a switch of their own, which is on by default.
+        cudnn.allow_tf32 = self.precision != "highest"
         try:
             yield
         finally:
-            torch.set_float32_matmul_precision(before)
+            torch.set_float32_matmul_precision(before[0])
+            cudnn.allow_tf32 = before[1]
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -170,8 +174,11 @@ class Adapter:
         with self.running():
             return gradients.by_autograd(function, tensors, wrt, cotangent)
 
-    def observing(self) -> AbstractContextManager[Evidence]:
-        return contextlib.nullcontext(Evidence())
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[Evidence]:
+        evidence = Evidence()
+        with device_messages.noting_fallbacks(evidence.fallbacks):
+            yield evidence
 
     def intercepting(self, listener: Callable[[InnerCall], None]) -> AbstractContextManager[Any]:
         """Tell the listener of each inner call before it runs."""
@@ -183,7 +190,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def precise(self) -> Iterator[None]:
-        """Compute as accurately as the backend can."""
+        """Multiply matrices at the highest precision."""
         before, self.precision = self.precision, "highest"
         try:
             yield
@@ -192,8 +199,7 @@ class Adapter:
 
     def missing_op(self, error: BaseException) -> str | None:
         """The op or overload that has no implementation, if that is what the error says."""
-        found = _NO_KERNEL.search(str(error)) if isinstance(error, NotImplementedError) else None
-        return found[1].replace("::", ".") if found else None
+        return device_messages.missing_op(error)
 
     def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
         """What answers for the call `op` as a whole, when no inner call is at fault."""
@@ -225,6 +231,10 @@ class Adapter:
         """What a function traces to, or its gradient by some positions, if the backend shows it."""
         return None
 
+    def needs_host(self, error: BaseException) -> bool:
+        """Whether `program` raised this because a lowering takes its values to the host."""
+        return False
+
     def hardware(self) -> str:
         module = getattr(torch, self.device.type, None)
         return getattr(module, "get_device_name", lambda: self.platform)()
@@ -243,7 +253,7 @@ class Adapter:
         ):
             return "decomposed"
         has_fallback = torch._C._dispatch_has_backend_fallback(getattr(torch._C.DispatchKey, key))
-        return "falling back" if has_fallback else "absent"
+        return "falling back" if has_fallback and device_messages.falls_back() else "absent"
 
     def lowerings(self) -> list[Lowering]:
         """All that the backend has, where `observing` reports which of them a call used."""

@@ -1,6 +1,7 @@
 """The ways in which users run a whole module on torchax and torch_xla2."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -59,10 +60,8 @@ class JaxRoutes(Routes):
                 traced[:] = result, {name: tensors[name] for name in state}
                 return objective.loss(result), self._owned(traced)
 
-            # This is `jax_value_and_grad`, which torch_xla2 lacks.
-            transform = self._interop.wrap_jax_jit(loss, jax.value_and_grad, {"has_aux": True})
             with torch.enable_grad():
-                (_, values), gradients = transform(distinct, buffers)
+                (_, values), gradients = self._value_and_grad(loss)(distinct, buffers)
             pairs = zip(self._owned(traced), values, strict=True)
             result, state = with_tensors(traced, pairs)
             for name, buffer in state.items():
@@ -72,6 +71,12 @@ class JaxRoutes(Routes):
             return result, {name: by_id[id(tensor)] for name, tensor in variables.items()}
 
         return step
+
+    def _value_and_grad(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        interop, options = self._interop, {"has_aux": True}
+        if hasattr(interop, "jax_value_and_grad"):
+            return interop.jax_value_and_grad(loss, options)
+        return interop.wrap_jax_jit(loss, jax.value_and_grad, options)
 
     def _owned(self, value: Any) -> list[torch.Tensor]:
         return list(filter(self.adapter.owns, reachable_tensors(value)))

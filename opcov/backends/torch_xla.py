@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch_xla
@@ -83,11 +84,21 @@ class TorchXla(Adapter):
 
     @contextlib.contextmanager
     def precise(self) -> Iterator[None]:
-        torch_xla._XLAC._xla_set_mat_mul_precision("highest")
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            # A graph's hash leaves out the precision, so an equal graph would not be compiled anew.
+            moved = Adapter.upload(self, tensor)
+            return torch.where(Adapter.upload(self, torch.tensor(True)), moved, moved)
+
+        before, self.precision = self.precision, "highest"
+        torch_xla._XLAC._xla_set_mat_mul_precision(self.precision)
         try:
-            yield
+            with mock.patch.object(
+                self, "upload", self.upload if self.platform == "cpu" else upload
+            ):
+                yield
         finally:
-            torch_xla._XLAC._xla_set_mat_mul_precision(self.precision)
+            self.precision = before
+            torch_xla._XLAC._xla_set_mat_mul_precision(before)
 
     def dialect(self) -> Dialect:
         precision = self.settings.matmul_precision

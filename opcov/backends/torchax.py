@@ -131,6 +131,10 @@ class Torchax(Adapter):
     ) -> Program:
         return program_of(*jax_transforms.trace(self.env, self.owns, function, tensors, wrt))
 
+    def needs_host(self, error: BaseException) -> bool:
+        is_listed = isinstance(error, jax.errors.ConcretizationTypeError) and "tolist" in str(error)
+        return is_listed or isinstance(error, jax.errors.TracerArrayConversionError)
+
     def hardware(self) -> str:
         return jax.devices()[0].device_kind
 
@@ -224,10 +228,8 @@ class Torchax(Adapter):
     def widened(self) -> Any:
         return jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()
 
-    @contextlib.contextmanager
-    def precise(self) -> Iterator[None]:
-        with self.widened(), jax.default_matmul_precision("highest"):
-            yield
+    def precise(self) -> Any:
+        return jax.default_matmul_precision("highest")
 
     def missing_op(self, error: BaseException) -> str | None:
         if isinstance(error, AssertionError) and error.args:

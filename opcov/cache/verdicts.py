@@ -9,7 +9,7 @@ import msgspec
 
 from opcov.cache.store import Store, digest
 from opcov.records.jobs import SHARED_CODE, Survey
-from opcov.records.verdicts import Lowering, Verdict
+from opcov.records.verdicts import Lowering, Verdict, WholeModel
 
 T = TypeVar("T")
 
@@ -37,6 +37,25 @@ class Cache:
         if self._survey and verdict.repeatable:
             value = msgspec.msgpack.encode(_with_sources(verdict, self._anchors))
             self._store.put(self._key(name), self._depends(verdict.asked), value)
+
+    def whole(self, name: str) -> WholeModel | None:
+        if self._survey is None:
+            return None
+        for _, depends, value in self._store.get([self._key(f"{name} {self._survey.packages}")]):
+            whole = msgspec.msgpack.decode(value, type=WholeModel)
+            if depends == self._behind(whole):
+                return whole
+        return None
+
+    def keep_whole(self, name: str, whole: WholeModel) -> None:
+        if self._survey and not whole.stopped:
+            key = self._key(f"{name} {self._survey.packages}")
+            self._store.put(key, self._behind(whole), msgspec.msgpack.encode(whole))
+
+    def _behind(self, whole: WholeModel) -> str:
+        assert self._survey is not None
+        # A finding names lines, which any edit may move.
+        return self._survey.code.whole if whole.findings else self._depends(whole.asked)
 
     def why_empty(self, series: str) -> str | None:
         """Note this run as the latest of a series. If it shares nothing with any, say why."""
@@ -88,4 +107,5 @@ def _with_sources(verdict: Verdict, new: Mapping[str, str]) -> Verdict:
         return Lowering(old.id, old.op, new.get(old.source or "", old.source), old.kind)
 
     causes = tuple(replace(cause, lowering=move(cause.lowering)) for cause in verdict.causes)
-    return replace(verdict, lowerings=tuple(map(move, verdict.lowerings)), causes=causes)
+    slow = tuple(replace(each, lowering=move(each.lowering)) for each in verdict.slow)
+    return replace(verdict, lowerings=tuple(map(move, verdict.lowerings)), causes=causes, slow=slow)

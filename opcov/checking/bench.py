@@ -5,9 +5,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from opcov.cache.traces import KeptTraces
 from opcov.checking import selection
 from opcov.checking.checker import BackendChecker
-from opcov.checking.tracing import Traced, each_traced
+from opcov.checking.tracing import OFF, Traced, each_traced
 from opcov.errors import OpcovError
 from opcov.formats.files import scratch_folder
 from opcov.records.modes import MODES
@@ -33,16 +34,38 @@ class Bench:
     def trace(
         self, models: Models, sources: Sources, make_tracer: Callable[[], Handler] | None = None
     ) -> list[Traced]:
-        if sum(isinstance(model, Target) for model in models) > self.resources.worker_count():
-            # Tracing will take a while, so first find out whether it is for nothing.
-            self._await_backends()
-        found = each_traced(models, self.scope, sources, self.resources, self.scratch, make_tracer)
-        by_name = {each.trace.model: each for each in found}
+        with closing(KeptTraces(self.scope)) as kept:
+            targets = (m for m in models if isinstance(m, Target) and self.resources.cache)
+            keys = {target.name: key for target in targets if (key := kept.key(target))}
+            by_name = {n: t for n, key in keys.items() if (t := self._recalled(kept, key))}
+            rest = [model for model in models if name_of(model) not in by_name]
+            for each in self._traced(rest, sources, make_tracer):
+                key = keys.get(each.trace.model) if each.is_repeatable else None
+                by_name[each.trace.model] = replace(each, key=key)
+                if key:
+                    kept.keep(key, each.trace)
         traced = [by_name[name_of(model)] for model in models]
         if self.checkers and traced and all(each.bad_input for each in traced):
             raise OpcovError(traced[0].bad_input)
         self._await_backends()
         return traced
+
+    def _recalled(self, kept: KeptTraces, key: str) -> Traced | None:
+        """Its dataflow is too large to keep, so a whole model that must run is traced again."""
+        if (trace := kept.recall(key)) is None:
+            return None
+        if not self.scope.whole_model:
+            return Traced(trace, dict.fromkeys(MODES, OFF), blueprint=OFF)
+        is_known = all(checker.knows_whole(key) for checker in self.checkers)
+        return Traced(trace, key=key) if is_known else None
+
+    def _traced(
+        self, models: Models, sources: Sources, make_tracer: Callable[[], Handler] | None
+    ) -> Iterator[Traced]:
+        if sum(isinstance(model, Target) for model in models) > self.resources.worker_count():
+            # Tracing will take a while, so first find out whether it is for nothing.
+            self._await_backends()
+        return each_traced(models, self.scope, sources, self.resources, self.scratch, make_tracer)
 
     def select(self, traced: Sequence[Traced], may_be_empty: bool = False) -> list[Traced]:
         """The models as the run checks them."""

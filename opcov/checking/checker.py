@@ -56,6 +56,8 @@ class BackendChecker:
         self._info: BackendInfo | None = None
         self._store = Store()
         self.cached: set[str] = set()
+        # By a library model's key and a mode, what the cache had of its whole-model check.
+        self._wholes: dict[tuple[str | None, str], WholeModel | None] = {}
         self._pool: LocalWorkers | ClusterWorkers = (
             ClusterWorkers(spec.text, scope, resources)
             if resources.scheduler
@@ -76,24 +78,46 @@ class BackendChecker:
     def check(self, models: Sequence[Traced], guides: bool) -> Checked:
         info, label = self.describe(), self._spec.label
         cases = cases_of(traced.trace for traced in models)
-        checks = WholeModelChecks(models, info.order_matters)
+        views = {(m.trace.model, mode): m for m in models for mode in self._scope.modes}
+        known = {v: whole for v, m in views.items() if (whole := self._whole(m.key, v[1]))}
+        checks = WholeModelChecks(models, info.order_matters, known)
         probes = self.probes(cases.values())
         cases |= {case.id: case for found in probes.values() for case in found}
         verdicts = self.verdicts(cases.values(), checks)
         with self._starting():
             wholes = checks.finish(self._pool, f"{label} whole models", verdicts)
+        for view in views.keys() - known.keys():
+            self._keep_whole(views[view], view[1], wholes[view], verdicts)
         guidance = self.guidance(cases, verdicts) if guides else Guidance()
         self.rest()
         return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
+
+    def knows_whole(self, key: str) -> bool:
+        return all(self._whole(key, mode) for mode in self._scope.modes)
+
+    def _whole(self, key: str | None, mode: str) -> WholeModel | None:
+        if key and (key, mode) not in self._wholes:
+            self._wholes[key, mode] = self._cache.whole(f"{key} {mode}")
+        return self._wholes.get((key, mode))
+
+    def _keep_whole(
+        self, model: Traced, mode: str, whole: WholeModel, verdicts: Mapping[str, Verdict]
+    ) -> None:
+        """It rests on all that its cases do, since their verdicts steer it."""
+        own = [verdicts[use.case.id] for use in model.trace.modes[mode].uses]
+        is_lost = any(f.cause.verdict in ("crash", "timeout") for f in whole.findings)
+        if model.key and not is_lost and all(verdict.repeatable for verdict in own):
+            asked = {*whole.asked, *(key for verdict in own for key in verdict.asked)}
+            self._cache.keep_whole(f"{model.key} {mode}", replace(whole, asked=(*sorted(asked),)))
 
     def verdicts(
         self, cases: Iterable[Case], checks: WholeModelChecks | None = None
     ) -> dict[str, Verdict]:
         """Whole-model checks run between the cases, as these allow."""
-        checks = checks or WholeModelChecks((), order_matters=False)
+        checks = checks or WholeModelChecks((), order_matters=False, known={})
         owners = checks.owners
         by_id = {case.id: case for case in cases}
-        verdicts = self._recalled(by_id, owners)
+        verdicts = self._recalled(by_id, owners.keys() | checks.settled)
         self.cached.update(verdicts)
         batches = in_batches(
             (c for c in by_id.values() if c.id not in verdicts), owners, self._scope.full_size
@@ -118,7 +142,7 @@ class BackendChecker:
                 else:
                     self._keep(done.job, verdict)
                     later += checks.after([done.job.case.id], verdicts)
-                advance()
+                advance(*(f"{cause.lowering.op} ({cause.verdict})" for cause in verdict.causes))
             # An earlier case may have damaged or filled the worker, so ask a fresh one.
             for done in self._pool.run([[job] for job in doubted], single_use=True):
                 verdict = _verdict(done)

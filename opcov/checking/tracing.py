@@ -19,7 +19,7 @@ from opcov.runtime.server import Handler
 from opcov.tracers.kinds import KINDS, Unreadable
 from opcov.tracers.messages import Job, Progress, Target
 
-_OFF = "it was turned off"
+OFF = "it was turned off"
 _STORED = "a stored trace holds no dataflow"
 
 
@@ -32,6 +32,10 @@ class Traced:
     bad_input: str | None = None
     # How to build it beside a backend, or why that cannot be.
     blueprint: Blueprint | str = _STORED
+    # False when tracing was cut short, and might go otherwise another time.
+    is_repeatable: bool = True
+    # What the cache knows a library's model by.
+    key: str | None = None
 
     def graph(self, mode: str) -> Path | str:
         return self.graphs.get(MODES[mode].recording, _STORED)
@@ -101,10 +105,12 @@ def _assemble(done: Done) -> Traced:
     for mode in job.modes:
         note = by_mode.get(mode, Progress())
         modes[mode] = note.recording or Recording(error=error)
-        graphs[mode] = note.graph or note.error or _OFF
+        graphs[mode] = note.graph or note.error or OFF
     trace = replace(built.head or Trace(job.target.name, {}), modes=modes)
     kind, versions = KINDS[job.target.kind], tuple(trace.versions.items())
     blueprint = Blueprint(built.part or job, kind.is_users_code, versions, bool(built.part))
-    obstacle = kind.not_live or error or (not job.scope.whole_model and _OFF)
+    obstacle = kind.not_live or error or (not job.scope.whole_model and OFF)
     bad_input = built.error if built.bad_input else None
-    return Traced(kind.finished(trace, job.target), graphs, bad_input, obstacle or blueprint)
+    is_repeatable = error is None and all(n.graph or not n.error for n in by_mode.values())
+    finished = kind.finished(trace, job.target)
+    return Traced(finished, graphs, bad_input, obstacle or blueprint, is_repeatable)

@@ -9,7 +9,16 @@ from opcov.checking.tracing import Traced
 from opcov.records.cases import Case
 from opcov.records.jobs import CaseJob
 from opcov.records.modes import MODES
-from opcov.records.verdicts import FAILURES, Basis, Cause, Finding, RouteResult, Verdict, WholeModel
+from opcov.records.verdicts import (
+    AT_HIGHEST,
+    FAILURES,
+    Basis,
+    Cause,
+    Finding,
+    RouteResult,
+    Verdict,
+    WholeModel,
+)
 from opcov.records.wholes import Blueprint, GraphJob, Phase, program_finding
 from opcov.runtime.pool import Done, Lost, Workers
 from opcov.runtime.progress import progress
@@ -23,8 +32,13 @@ View = tuple[str, str]
 class WholeModelChecks:
     """A whole model compiles what its cases did, so it follows them at once, on their worker."""
 
-    def __init__(self, models: Sequence[Traced], order_matters: bool) -> None:
+    def __init__(
+        self, models: Sequence[Traced], order_matters: bool, known: Mapping[View, WholeModel]
+    ) -> None:
         self._order_matters = order_matters
+        self._known = known
+        # The cases of the models whose checks are known.
+        self.settled: set[str] = set()
         self._results: dict[View, WholeModel] = {}
         self._graphs: dict[View, tuple[Path | None, list[Case], Blueprint | str]] = {}
         for traced in models:
@@ -34,7 +48,9 @@ class WholeModelChecks:
                 # The recorder can fail on a model that runs, such as one with lazy layers.
                 is_whole = isinstance(traced.blueprint, Blueprint) and not traced.blueprint.is_part
                 is_live = is_whole and not MODES[mode].exports
-                if isinstance(graph, Path) or (recording.error and is_live):
+                if view in known:
+                    self.settled.update(case.id for case in cases)
+                elif isinstance(graph, Path) or (recording.error and is_live):
                     path = graph if isinstance(graph, Path) else None
                     self._graphs[view] = (path, cases, traced.blueprint)
                 else:
@@ -85,7 +101,8 @@ class WholeModelChecks:
             for job in self._doubted:
                 self._results[self._views[job]] = _check_afresh(pool, job)
                 advance()
-        return {view: self._by_checked_id(view, whole) for view, whole in self._results.items()}
+        found = {view: self._by_checked_id(view, whole) for view, whole in self._results.items()}
+        return {**found, **self._known}
 
     def _by_checked_id(self, view: View, whole: WholeModel) -> WholeModel:
         cases = self._graphs[view][1] if whole.excused else ()
@@ -106,6 +123,7 @@ class WholeModelChecks:
             failing=those(lambda verdict: verdict.outcome in FAILURES),
             loud=those(_is_loud),
             fatal=those(lambda verdict: verdict.outcome in ("crash", "timeout")),
+            is_precise=bool(those(lambda verdict: AT_HIGHEST in verdict.notes)),
             blueprint=blueprint,
         )
         self._views[job] = view

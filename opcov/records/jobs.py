@@ -79,6 +79,8 @@ class Survey:
     paths: tuple[bytes, ...] = field(default=(), compare=False)
     # What the key is made of, by the words that say so to a user.
     parts: dict[str, str] = field(default_factory=dict, compare=False)
+    # All that is installed beside the backend, with which a live run builds its model.
+    packages: str = ""
 
 
 @dataclass(frozen=True)

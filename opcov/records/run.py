@@ -147,6 +147,12 @@ class RankedFallback(InView):
     models: tuple[str, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RankedHazard(RankedFallback):
+    kind: str
+    site: str
+
+
 @dataclass(frozen=True)
 class Probe:
     case: str
@@ -242,6 +248,7 @@ class RunRecord:
     weights: dict[str, float]
     ranking: tuple[Ranked, ...]
     fallback_ranking: tuple[RankedFallback, ...]
+    hazard_ranking: tuple[RankedHazard, ...] = ()
 
     def backend(self, name: str) -> BackendInfo:
         return next(info for info in self.backends if info.name == name)

@@ -15,6 +15,7 @@ Result = Literal["passed", "failed", "not_run"]
 Kind = Literal["lowering", "override", "aliasing", "placement", "program"]
 # The id of the one blocker behind every failure that 64-bit types would cure.
 NARROWING = "narrowing"
+AT_HIGHEST = "it is right at the highest matmul precision"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ class Cause:
     detail: str
     # What to change instead, when no lowering can fix this.
     advice: str | None = None
+
+
+@dataclass(frozen=True)
+class Slowness:
+    """A lowering that is right, and slow by its make."""
+
+    kind: Literal["host_compute", "unrolled"]
+    lowering: Lowering
 
 
 @dataclass(frozen=True, order=True)
@@ -69,6 +78,7 @@ class Verdict:
     asked: tuple[str, ...] = ()
     # False when this says more about the moment than about the case, as a crash may.
     repeatable: bool = True
+    slow: tuple[Slowness, ...] = ()
 
     @property
     def state(self) -> State:
@@ -103,6 +113,8 @@ class Hazard:
     # The user's `file:line`, or the lowering's.
     site: str
     advice: str = ""
+    # Set when a lowering is the cause, and not the model.
+    op: str | None = None
 
 
 @dataclass(frozen=True)
@@ -119,3 +131,5 @@ class WholeModel:
     is_conclusive: bool = False
     # The check began and did not end.
     stopped: bool = False
+    # As for a Verdict.
+    asked: tuple[str, ...] = ()

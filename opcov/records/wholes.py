@@ -38,6 +38,8 @@ class GraphJob:
     failing: frozenset[str] = frozenset()
     loud: frozenset[str] = frozenset()
     fatal: frozenset[str] = frozenset()
+    # Some of its calls are right only at the highest matmul precision, so it runs at that.
+    is_precise: bool = False
     # Or why there is to be no live run.
     blueprint: Blueprint | str = "there is only its graph"
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from opcov.errors import OpcovError, suggestion
 from opcov.records.run import Blocker, Fault, ModelRow, Ranked, RankedFallback, RunRecord, by_view
+from opcov.results.hazards import hazard_order
 from opcov.results.ranking import rank
 
 
@@ -17,6 +18,7 @@ def with_rankings(run: RunRecord, weights: Mapping[str, float]) -> RunRecord:
         weights=dict(weights),
         ranking=tuple(row for models in views for row in _fix_order(models, weights)),
         fallback_ranking=tuple(row for models in views for row in _fallback_order(models, weights)),
+        hazard_ranking=tuple(row for models in views for row in hazard_order(models, weights)),
     )
 
 

@@ -29,6 +29,7 @@ from opcov.records.run import (
 )
 from opcov.records.traces import Site, Trace
 from opcov.records.verdicts import FAILURES, Cause, WholeModel
+from opcov.results.hazards import lowering_hazards
 from opcov.results.planning import with_rankings
 
 _SITES = 20
@@ -119,7 +120,7 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> ModelRow:
         evidence=whole.evidence,
         left_out=recording.left_out,
         live=whole.routes,
-        hazards=whole.hazards,
+        hazards=(*whole.hazards, *lowering_hazards(judged)),
     )
 
 

@@ -37,11 +37,9 @@ def survey(adapter: Adapter, code: Code | None) -> Survey | None:
     plugged = (type(adapter).__module__, *adapter.settings.imports)
     packages = [sys.modules[name.partition(".")[0]] for name in plugged]
     imported = [digest_files(files_of(package)) for package in packages if package is not opcov]
-    installed = sorted(
-        (name, found.version)
-        for found in importlib.metadata.distributions()
-        if _LIBRARIES.search(name := found.name or "")
-    )
+    metadata = [found.metadata for found in importlib.metadata.distributions()]
+    everything = sorted((found["Name"] or "", found["Version"] or "") for found in metadata)
+    installed = [pair for pair in everything if _LIBRARIES.search(pair[0])]
     libraries = [(each.__name__, each.__version__) for each in adapter.libraries]
     variables = sorted(
         pair
@@ -64,7 +62,8 @@ def survey(adapter: Adapter, code: Code | None) -> Survey | None:
         **{f"shared code in {file}": share for file, share in code.files.items()},
         SHARED_CODE: code.core,
     }
-    return Survey(key, digest(shared, code.whole), code, _paths([*judge, *unimported]), parts)
+    paths = _paths([*judge, *unimported])
+    return Survey(key, digest(shared, code.whole), code, paths, parts, digest(everything))
 
 
 def _paths(files: list[Path]) -> tuple[bytes, ...]:

@@ -1,5 +1,6 @@
 """One whole model in one mode: live where that can be, and otherwise replayed."""
 
+import contextlib
 import pkgutil
 from dataclasses import replace
 
@@ -9,12 +10,21 @@ from opcov.records.verdicts import RouteResult, WholeModel
 from opcov.records.wholes import Blueprint, GraphJob
 from opcov.worker.backend import Backend
 from opcov.worker.live.check import LiveRun
-from opcov.worker.live.subject import Unavailable
+from opcov.worker.live.subject import BrokenRoute, Unavailable
 from opcov.worker.replay.check import check_whole_model
 from opcov.worker.replay.hazards import hazards_of
 
 
 def check_whole(backend: Backend, job: GraphJob) -> WholeModel:
+    adapter = backend.adapter
+    adapter.take_lookups()
+    with adapter.precise() if job.is_precise else contextlib.nullcontext():
+        whole = _check(backend, job)
+    reason = whole.reason or ("it ran at the highest matmul precision" if job.is_precise else None)
+    return replace(whole, reason=reason, asked=adapter.take_lookups())
+
+
+def _check(backend: Backend, job: GraphJob) -> WholeModel:
     graph = Graph.load(job.path) if job.path else Graph()
     if job.mode.exports:
         return check_whole_model(backend, graph, job)
@@ -28,6 +38,8 @@ def check_whole(backend: Backend, job: GraphJob) -> WholeModel:
     except Unavailable as why:
         skipped = (RouteResult(route.name, "not_run", str(why)) for route in routes.of(job.mode))
         whole = _replayed(backend, graph, job) if job.path else WholeModel("not_run", str(why))
+        if isinstance(why, BrokenRoute):
+            whole = replace(whole, reason=str(why), stopped=True)
         return replace(whole, routes=tuple(skipped))
     if not job.blueprint.is_part:
         return live

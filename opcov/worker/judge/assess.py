@@ -10,7 +10,7 @@ import torch
 from opcov.calls import recipes
 from opcov.calls.operations import UnknownOperation
 from opcov.errors import one_line
-from opcov.records.verdicts import FAILURES, Outcome
+from opcov.records.verdicts import AT_HIGHEST, FAILURES, Outcome
 from opcov.worker.backend import Attempt, Backend
 from opcov.worker.judge import canonical, differentiation, rules, structure
 from opcov.worker.judge.comparison import Judgement, judge, judge_values
@@ -164,6 +164,9 @@ def conclude(
     is_noise = judgement.resolution > _limit(_BLIND, reference) and judgement.kind == "rounding"
     if judgement.problem is None:
         found.outcome, found.detail = "ok", ""
+    elif judgement.kind in ("values", "rounding") and _right_at_highest(backend, reference):
+        found.outcome = "imprecise"
+        judgement.notes.append(AT_HIGHEST)
     elif is_noise and (judgement.margin or 0) <= _NOISE_MARGIN:
         # This shows nothing either way, and `assess` looks further.
         found.outcome, found.detail = "unchecked", _NOISE
@@ -176,6 +179,22 @@ def conclude(
     elif judgement.kind == "rounding" and _right_in_higher_precision(backend, reference, judgement):
         found.outcome = "imprecise"
     return found
+
+
+def _right_at_highest(backend: Backend, reference: Reference) -> bool:
+    """Accelerators round what they multiply, unless told not to. They may have no float64."""
+
+    def is_right() -> bool:
+        result = backend.attempt(reference.trial, reference.label).result
+        return result is not None and not judge(reference, result, backend.adapter.narrows).problem
+
+    if backend.adapter.precision == "highest":
+        return False
+    with backend.adapter.precise():
+        if not is_right():
+            return False
+    # A fault that comes and goes has nothing to do with precision.
+    return not is_right()
 
 
 def _right_when_widened(backend: Backend, reference: Reference) -> bool:
@@ -196,7 +215,7 @@ def _right_in_higher_precision(
         return twin is not None and twin.outcome in ("ok", "imprecise")
     if not (reference.exact and reference.dtypes & {torch.float32, torch.complex64}):
         return False
-    with backend.adapter.precise(), default_dtype(torch.float64):
+    with backend.adapter.precise(), backend.adapter.widened(), default_dtype(torch.float64):
         result = backend.attempt(reference.doubled, reference.label).result
     if result is None or len(result.outputs) != len(reference.result.outputs):
         return False

@@ -190,7 +190,7 @@ def _inner_causes(backend: Backend, failure: Assessment) -> Iterator[Cause]:
             continue
         try:
             found = assess(
-                backend, _in_the_same_mode(_as_trial(inner), failure.reference.trial.call)
+                backend, _in_the_same_mode(as_trial(inner), failure.reference.trial.call)
             )
         except (Uncheckable, Unsupported):
             continue
@@ -221,7 +221,7 @@ def _in_the_same_mode(trial: Trial, outer: Call) -> Trial:
     return trial
 
 
-def _as_trial(inner: InnerCall) -> Trial:
+def as_trial(inner: InnerCall) -> Trial:
     tensors: dict[int, torch.Tensor] = {}
 
     def slot_of(tensor: torch.Tensor) -> int:

@@ -14,6 +14,7 @@ from opcov.worker.judge.aliasing import check_aliasing
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess, reference_for
 from opcov.worker.judge.blame import causes_of, inner_calls, own_cause, own_lowering
 from opcov.worker.judge.differentiation import gradient_trial
+from opcov.worker.judge.slowness import slowness_of
 from opcov.worker.trial import Trial
 
 # A failure at a reduced size is confirmed at full size, up to this many elements.
@@ -23,7 +24,8 @@ _CONFIRMED_UP_TO = 1 << 25
 def run_case(backend: Backend, job: CaseJob) -> Verdict:
     backend.adapter.take_lookups()
     verdict = check_case(backend, job.case, job.after_crash, job.full_size, job.budget, job.before)
-    return replace(verdict, asked=backend.adapter.take_lookups())
+    slow = slowness_of(backend, job.case, verdict)
+    return replace(verdict, slow=slow, asked=backend.adapter.take_lookups())
 
 
 def check_case(

@@ -18,7 +18,7 @@ from opcov.records.wholes import Blueprint, GraphJob
 from opcov.tracers.recording.sites import frames_of, source_line
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
-from opcov.worker.judge.blame import _as_trial as as_trial
+from opcov.worker.judge.blame import as_trial
 from opcov.worker.judge.verdicts import check_trial
 from opcov.worker.live.diagnosis import Diagnosis
 from opcov.worker.live.running import AGAIN, Runner, Twist
@@ -57,6 +57,8 @@ class LiveRun:
 
     def _main(self) -> WholeModel:
         plain = None if self._job.fatal else self._trials.run(self._route, Twist())
+        if plain and plain.failure and plain.failure.error:
+            self._runner.refuse_if_route_is_broken(self._route, plain.failure.error)
         if plain and not plain.failure:
             findings = tuple(self._novel_findings(plain.log))
             excused = self._unmade(plain.log) | self._job.loud

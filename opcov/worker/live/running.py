@@ -16,13 +16,14 @@ from torch.nn.utils.rnn import PackedSequence
 from opcov.backends.routes import Caller, Inputs, Objective, Route, Routes, by_backward, by_call
 from opcov.calls import gradients
 from opcov.calls.nesting import reachable_tensors, with_tensors
+from opcov.errors import one_line
 from opcov.records.modes import Mode
 from opcov.records.wholes import Blueprint, Phase
 from opcov.tracers.loading.loaders import fresh_inputs, seed_everything
 from opcov.tracers.recording.training import NO_GRADIENT
 from opcov.worker.backend import Backend
 from opcov.worker.judge.reference import as_tensor
-from opcov.worker.live.subject import Subject, Unavailable
+from opcov.worker.live.subject import BrokenRoute, Subject, Unavailable
 from opcov.worker.live.values import GRADIENT, OUTPUT, Named, named_values, state_of
 from opcov.worker.live.watching import Follower, Leader, Log, Watcher
 from opcov.worker.trial import densified, is_inexact
@@ -112,6 +113,22 @@ class Runner:
         # A compiled call can leave the backend's random key unusable.
         adapter.seed(0)
         return observed
+
+    def refuse_if_route_is_broken(self, route: Route, error: BaseException) -> None:
+        """An error that a module which does nothing meets too says nothing about the model."""
+        module, given = torch.nn.Identity(), torch.ones(())
+        objective = Objective(lambda result: result, lambda _, inputs: {"x": inputs[0][0]})
+        control = Observed(Log())
+        with self._catching(control):
+            inputs = self._moved(((given,), {}))
+            with self._adapter.running():
+                route.bind(module, objective)(inputs)
+        self._adapter.seed(0)
+        if type(control.error) is type(error) and str(control.error) == str(error):
+            raise BrokenRoute(
+                f"opcov cannot run even an empty module through {route.name} "
+                f"on this version of the backend: {one_line(error, 200)}"
+            )
 
     def _fresh(self, twist: Twist, calls: int) -> tuple[torch.nn.Module, list[Inputs]]:
         module, inputs = self.subject.fresh()

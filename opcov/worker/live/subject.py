@@ -30,6 +30,10 @@ class Unavailable(Exception):
     """There can be no live run here, through no fault of the backend."""
 
 
+class BrokenRoute(Unavailable):
+    """opcov or the backend is at fault, and the model may or may not be."""
+
+
 class Subject:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
