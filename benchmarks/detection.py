@@ -114,9 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--op", action="append", help="plant only in lowerings of these aten ops")
     parser.add_argument("--model", default="*", help="use only these starter traces")
-    parser.add_argument(
-        "--rounding", action="store_true", help="multiply in bfloat16, as a TPU does"
-    )
+    parser.add_argument("--rounding", action="store_true", help="multiply in bfloat16")
     arguments = parser.parse_args()
     files = Starter().bundled()
     traces = [read_trace(files[name]) for name in fnmatch.filter(files, f"*:{arguments.model}")]

@@ -85,7 +85,7 @@ class TorchXla(Adapter):
     @contextlib.contextmanager
     def precise(self) -> Iterator[None]:
         def upload(tensor: torch.Tensor) -> torch.Tensor:
-            # A graph's hash leaves out the precision, so an equal graph would not be compiled anew.
+            # A graph's hash leaves out the precision, so an equal one is not compiled anew.
             moved = Adapter.upload(self, tensor)
             return torch.where(Adapter.upload(self, torch.tensor(True)), moved, moved)
 

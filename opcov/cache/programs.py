@@ -1,4 +1,4 @@
-"""The folder in which a backend's compiler keeps its programs from one gate to the next."""
+"""The folder in which a backend's compiler keeps its programs from one run to the next."""
 
 import contextlib
 import os

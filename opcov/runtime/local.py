@@ -9,6 +9,7 @@ from typing import Any
 
 from opcov.backends.descriptors import describe
 from opcov.cache.memo import VOLATILE, Memo
+from opcov.cache.programs import programs_folder
 from opcov.errors import OpcovError, printable
 from opcov.records.backends import BackendInfo
 from opcov.records.jobs import Survey, SurveyJob
@@ -82,6 +83,8 @@ class LocalWorkers(DevicePool):
             variables = spec.environment() | dict.fromkeys(
                 ("TMPDIR", "OPCOV_SCRATCH"), str(scratch)
             )
+            if resources.cache:
+                variables["OPCOV_PROGRAMS"] = str(programs_folder())
             # The memo does not go by these, so nothing that it vouches for may.
             variables |= dict.fromkeys(VOLATILE, "")
             self._server.execute(spec.python, variables, *handler)

@@ -39,6 +39,8 @@ def serve(control: Connection, lifeline: int, make_handler: Callable[[], Handler
             os._exit(1)
         # The libraries' objects live for good. Each collection would visit, and so copy, them all.
         gc.freeze()
+        # Tracing and compiling make many objects and few cycles.
+        gc.set_threshold(20_000)
         gc.enable()
         control.send(("ready", None))
         while True:
