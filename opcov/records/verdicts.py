@@ -15,6 +15,7 @@ Result = Literal["passed", "failed", "not_run"]
 Kind = Literal["lowering", "override", "aliasing", "placement", "program"]
 # The id of the one blocker behind every failure that 64-bit types would cure.
 NARROWING = "narrowing"
+KINK = "a different subgradient at a kink"
 AT_HIGHEST = "it is right at the highest matmul precision"
 
 

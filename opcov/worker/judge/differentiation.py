@@ -8,11 +8,12 @@ import torch
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
+from opcov.records import verdicts
 from opcov.worker.judge.reference import Reference
 from opcov.worker.judge.tolerance import as_real
 from opcov.worker.trial import HALVES, Result, Trial, is_inexact
 
-KINK = "a different subgradient at a kink"
+KINK = verdicts.KINK
 DERIVATIVE = "the gradient is the true derivative, and PyTorch's is not"
 # Relative steps: one that a smooth gradient does not feel, and one that survives rounding.
 _TINY, _CLEAR, _CLEAR_OF_HALVES = 1e-9, 1e-3, 5e-2
