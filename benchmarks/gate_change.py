@@ -1,6 +1,7 @@
 """How often `opcov gate --base` is right about a change to torchax.
 
 python benchmarks/gate_change.py mutants LOG            faults in lowerings drawn at random
+python benchmarks/gate_change.py slips LOG              edits that are wrong for few inputs
 python benchmarks/gate_change.py rewrites LOG           harmless rewrites
 python benchmarks/gate_change.py commits LOG CHECKOUT   commits of torchax that touch lowerings
 python benchmarks/gate_change.py upstream LOG CHECKOUT  torchax's own op tests on the first mutants
@@ -26,6 +27,7 @@ from typing import Any
 
 import mutants
 import rewrites
+import slips
 
 from opcov.errors import OpcovError
 from opcov.gating.aimed import Change, Stand, Terms, compare, stand
@@ -71,6 +73,12 @@ def mutant_trials(on: Stand, options: Any) -> Trials:
     for name, each in drawn(options).items():
         after = tree | {each.file: each.applied(tree[each.file])}
         yield name, partial(gate, on, tree, after, kind=each.kind, change=each.change)
+
+
+def slip_trials(on: Stand, options: Any) -> Trials:
+    tree = installed()
+    for name, edited in slips.draw(tree).items():
+        yield name, partial(gate, on, tree, tree | edited)
 
 
 def rewrite_trials(on: Stand, options: Any) -> Trials:
@@ -126,6 +134,7 @@ def _python(tree: Any, *arguments: Any, path: object = "") -> Any:
 
 _TRIALS = {
     "mutants": (mutant_trials, 160),
+    "slips": (slip_trials, None),
     "rewrites": (rewrite_trials, 40),
     "commits": (commit_trials, 10),
     "upstream": (upstream_trials, 20),
@@ -151,7 +160,7 @@ def main() -> None:
                 with options.log.open("a") as log:
                     print(json.dumps(rows[name]), file=log)
     for name, row in rows.items():
-        if row["failed"] != (options.what in ("mutants", "upstream")):
+        if row["failed"] != (options.what in ("mutants", "slips", "upstream")):
             print("fails:" if row["failed"] else "passes:", name, row.get("change", ""))
     totals = Counter(row.get("kind", "all") for row in rows.values())
     for kind, total in sorted(totals.items()):

@@ -1,4 +1,4 @@
-"""Print docs/defects.md from checks of `opinfo:*` and the backends' own op tests.
+"""Print docs/defects.md from a folder of runs for each backend, and its own op tests.
 
 make_defects_page.py FOLDER TEST_OPS_PY [FOLDER TEST_OPS_PY]...
 """
@@ -12,23 +12,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opcov.formats.runfile import read_run
+from opcov.formats.tracefile import read_trace
 from opcov.records.names import without_overload
 from opcov.records.run import RunRecord
 from opcov.reports.markdown import code
-from opcov.tracers import targets
+from opcov.tracers.kinds import bundled_files
 
 SAMPLES = 6
 _WIDTH = 110
-_BUNDLED = ["starter:*", "torchbench:*"]
 _SEVERITIES = ("silently wrong", "crash", "error", "missing")
 _HEAD = f"""# Defects in the current backends
-
-```
-opcov check 'opinfo:*' --samples {SAMPLES} --mode eager,train --backend NAME --out NAME
-python scripts/make_defects_page.py NAME CHECKOUT/test/test_ops.py ... > docs/defects.md
-```
-
-The `train` rows come from two of each entry's {SAMPLES} samples, so that command may find more.
 
 A row is one lowering, one missing op, or several lowerings that raise the same error. It is here
 only if opcov ran its standalone repro and saw it fail. To get a row's test, and any fix:
@@ -37,19 +30,19 @@ only if opcov ran its standalone repro and saw it fail. To get a row's test, and
 opcov check opinfo:ENTRY --samples {SAMPLES} --mode MODE --backend NAME && opcov fix OP
 ```
 
-Silently wrong results come first, since nothing tells a user of them. *Models* are the starter and
-TorchBench models that call the op. Their arguments may not meet the defect:
-[torchbench-state.md](torchbench-state.md) has those that are blocked. For torch_xla's *Source*,
-give the check `--xla-source`. A missing op has none.
+Silently wrong results come first, since nothing tells a user of them. *Models* are the bundled
+models that call the op, though their arguments may not meet the defect. A missing op has no
+*Source*. *Own tests* says whether the backend's `test/test_ops.py` runs the entry or skips it.
+Neither backend's file takes gradients.
 
-*Own tests* is read from the lists in the backend's `test/test_ops.py`. *Run* means that the file
-runs this entry as one that passes, in float32 and int64 and with its own tolerances. *Skip* means
-that it does not. Neither backend's file takes gradients.
+Each backend's first table comes from {SAMPLES} samples of each entry that failed in a check of
+`'opinfo:*'`. The second has the further defects that `--dtype int64`, `--dtype bool` and `--probe`
+find in one sample of every tenth entry (`--shard 1/10`), so expect about ten times as many. Add
+the option under *With* to the command above. To write this page from a folder of such runs:
 
-Of the ops on torchax's skip list, opcov fails all but five. `byte` now passes torchax's own
-comparison. `alpha_dropout`, `pca_lowrank` and `multi_head_attention_forward` are random, and that
-comparison expects the CPU's draws. `special.zeta` has the right values, but with x64 on it returns
-float64 for int64 inputs.
+```
+python scripts/make_defects_page.py FOLDER CHECKOUT/test/test_ops.py ... > docs/defects.md
+```
 """
 
 
@@ -76,6 +69,8 @@ class Row:
     entry: str
     mode: str
     own_tests: str
+    # The option that it takes to meet it.
+    option: str
 
 
 def _rows(run: RunRecord, is_run: Callable[[str], bool]) -> Iterator[Row]:
@@ -83,21 +78,32 @@ def _rows(run: RunRecord, is_run: Callable[[str], bool]) -> Iterator[Row]:
     for row in run.verdicts:
         for blocker in row.blockers:
             failing[blocker, row.case].append(row)
-    first = {row.id: row for row in reversed(run.ranking)}
+    first = {row.id: row for row in reversed((*run.ranking, *run.latent))}
     for guidance in run.guidance:
         blocker = first[guidance.id]
         confirmed = [found for found in guidance.explanations if found.repro]
         if blocker.advice or not confirmed:
             continue
         rows = (row for found in confirmed for row in failing[blocker.id, found.case])
-        row = min(rows, key=lambda row: (row.mode != "eager", len(row.blockers)))
+        row = min(rows, key=lambda r: (bool(r.probe), r.mode != "eager", len(r.blockers)))
         entry = min(row.models, key=len).partition(":")[2]
         own = "no gradients" if row.mode == "train" else "run" if is_run(entry) else "skip"
         detail = re.sub(r"; \d+ of \d+ elements differ|(?<!\w)/\S+", "", row.detail)
         detail = detail if len(detail) <= _WIDTH else f"{detail[: _WIDTH - 3]}..."
         severity = replace(blocker, verdict=row.verdict).severity
         sources = (blocker.source,) if blocker.source else ()
-        yield Row((blocker.op,), severity, detail, sources, entry, row.mode, own)
+        option = f"--dtype {run.options.dtype}" if run.options.dtype else ""
+        option = f"--probe: {row.probe}" if row.probe else option
+        if option or not run.options.probe:
+            yield Row((blocker.op,), severity, detail, sources, entry, row.mode, own, option)
+
+
+def _distinct(rows: Iterable[Row]) -> list[Row]:
+    """Each defect once, as it is most plainly met."""
+    found: dict[object, Row] = {}
+    for row in sorted(rows, key=lambda row: (bool(row.option), row.mode != "eager", row)):
+        found.setdefault((row.ops, row.sources, row.severity), row)
+    return sorted(found.values())
 
 
 def _by_root_cause(rows: list[Row]) -> Iterator[Row]:
@@ -113,7 +119,7 @@ def _by_root_cause(rows: list[Row]) -> Iterator[Row]:
 def callers() -> dict[str, set[str]]:
     """For each op, the bundled models that call it."""
     found = defaultdict(set)
-    for trace in targets.resolve(_BUNDLED):
+    for trace in map(read_trace, bundled_files().values()):
         for use in (use for recording in trace.modes.values() for use in recording.uses):
             for op in use.ops:
                 found[without_overload(op)].add(trace.model)
@@ -125,24 +131,24 @@ def _few(names: Iterable[str]) -> str:
     return "" if first is None else code(first) + f" and {len(rest)} more" * bool(rest)
 
 
-def section(title: str, rows: list[Row], users: dict[str, set[str]]) -> Iterator[str]:
+def table(rows: list[Row], users: dict[str, set[str]], is_plain: bool) -> Iterator[str]:
     silent = sum(row.severity == _SEVERITIES[0] for row in rows)
     hidden = sum(row.own_tests == "run" for row in rows)
-    yield f"\n## {title}\n"
-    yield (
-        f"{len(rows)} defects, of which {silent} are silent and {hidden} are in entries that its "
-        "own tests run.\n"
-    )
-    yield "| Op | Severity | What happens | Source | Models | Entry | Mode | Own tests |"
-    yield "|---" * 8 + "|"
+    tested = f" and {hidden} are in entries that its own tests run" * is_plain
+    yield f"{len(rows)} defects, of which {silent} are silent{tested}.\n"
+    last = "Mode | Own tests" if is_plain else "With"
+    yield f"| Op | Severity | What happens | Source | Models | Entry | {last} |"
+    yield "|---" * (7 + is_plain) + "|"
     for row in sorted(rows, key=lambda row: _SEVERITIES.index(row.severity)):
+        option, _, probe = row.option.partition(": ")
         cells = (
             ", ".join(map(code, row.ops)),
             f"**{row.severity}**" if row.severity == _SEVERITIES[0] else row.severity,
             code(row.detail),
             _few(row.sources),
             _few(sorted(set().union(*(users[op] for op in row.ops)))) or "none",
-            *(code(row.entry), row.mode, row.own_tests),
+            code(row.entry),
+            *((row.mode, row.own_tests) if is_plain else (f"{code(option)} {probe}".strip(),)),
         )
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
@@ -151,9 +157,13 @@ def main(arguments: list[str]) -> None:
     print(_HEAD, end="")
     users = callers()
     for folder, test_file in zip(arguments[::2], arguments[1::2], strict=True):
-        run = read_run(Path(folder))
-        rows = list(_by_root_cause(sorted(_rows(run, runs_entry(Path(test_file))))))
-        print(*section(f"{run.backends[0].name} {run.backends[0].version}", rows, users), sep="\n")
+        runs = [read_run(path) for path in sorted(Path(folder).glob("*/run.json"))]
+        is_run, info = runs_entry(Path(test_file)), runs[0].backends[0]
+        rows = _distinct(row for run in runs for row in _rows(run, is_run))
+        titles = {True: f"## {info.name} {info.version}", False: "### Other dtypes and values"}
+        for is_plain, title in titles.items():
+            own = list(_by_root_cause([row for row in rows if bool(row.option) != is_plain]))
+            print(f"\n{title}\n", *table(own, users, is_plain), sep="\n")
 
 
 if __name__ == "__main__":

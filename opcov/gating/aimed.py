@@ -31,11 +31,13 @@ from opcov.runtime.environments import BackendSpec
 from opcov.runtime.pool import Server
 from opcov.runtime.resources import Resources
 
-# The most seconds that go into learning which models a fix unblocks.
-_FOR_MODELS = 45
+# For each second of the budget: the models' calls that an op gets, and the calls of other ops that
+# go into learning which models a fix unblocks. Being counts, they leave the next edit little to do.
+_CALLS_PER_OP, _CALLS_TO_UNBLOCK = 4, 12
 # The seconds beyond the budget in which the base may still show what was fixed.
 _GRACE = 5
 _NAMED = 8
+_LONGEST = 1e9
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ def compare(on: Stand, change: Change, terms: Terms) -> Findings:
         aims = _chosen(aims, terms.ops)
         if aims:
             on.library.index(on.plain, index)
-        contest.enter(aims)
+        contest.enter(aims, int(_CALLS_PER_OP * min(terms.budget, _LONGEST)))
         _contend(contest, found, change, terms, deadline)
     finally:
         head.close()
@@ -206,12 +208,10 @@ def _contend(
     found.fixes = fixes.fixes_of(contest)
     if found.fixes and not found.regressions:
         found.unblocked, unknown = fixes.unblocked(
-            contest, min(deadline, time.time() + _FOR_MODELS)
+            contest, deadline, _CALLS_TO_UNBLOCK * terms.budget
         )
         if unknown:
-            found.notes.append(
-                f"It may also unblock {some(unknown)}, but there was no time to check."
-            )
+            found.notes.append(f"It may also unblock {some(unknown)}. Raise --budget to check.")
 
 
 def _account(contest: Contest, found: Findings, terms: Terms) -> None:
@@ -244,6 +244,12 @@ def _account(contest: Contest, found: Findings, terms: Terms) -> None:
             found.notes.append(
                 f"{lane.aim.op} now runs {len(excused):,} cases that it gets wrong, at extreme "
                 f"values or through an older fault. One is {call}: {verdicts[1].detail}"
+            )
+        if moved := next((d.case for d in lane.duels if d.leaves_subgradient), None):
+            call = moved.summary + (f" with {moved.probe}" if moved.probe else "")
+            found.notes.append(
+                f"Where it has no derivative, {lane.aim.op} had PyTorch's gradient and now has "
+                f"another, as in {call}. Either is valid."
             )
     if contest.undrawn:
         found.notes.append(f"{contest.undrawn:,} random calls were judged by shape and dtype only.")

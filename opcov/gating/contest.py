@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from opcov.gating.aims import Aim
 from opcov.gating.builds import Build
+from opcov.gating.bundled import size_of
 from opcov.gating.diffs import Diff
 from opcov.gating.duels import Duel, slowdown
 from opcov.gating.lanes import Lane, Order, Tier
-from opcov.gating.library import Library, size_of
+from opcov.gating.library import Library
 from opcov.records.aiming import How, Line, Seen, ShrinkJob, VaryJob
 from opcov.records.cases import Case
 from opcov.records.stems import stem
@@ -48,8 +49,8 @@ class Contest:
         self._turns: deque[Lane] = deque()
         self._watched = self._unexecuted()
 
-    def enter(self, aims: Sequence[Aim]) -> None:
-        self.lanes = [Lane(aim, self.library) for aim in aims]
+    def enter(self, aims: Sequence[Aim], allowance: int) -> None:
+        self.lanes = [Lane(aim, self.library, allowance) for aim in aims]
         self._turns.extend(lane for lane in self.lanes if lane.aim.keys)
 
     def run(self, deadline: float) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opcov.records.aiming import Program
 from opcov.records.cases import Case
-from opcov.records.verdicts import FAILURES, Verdict
+from opcov.records.verdicts import FAILURES, KINK, Verdict
 
 # A result just beyond its tolerance, where the other build's was just within, is only rounding.
 _CLEAR_MARGIN, _CLEAR_FACTOR = 2, 4
@@ -65,6 +65,12 @@ class Duel:
     @property
     def is_better(self) -> bool:
         return self.verdicts is not None and is_worse(*self.verdicts[::-1])
+
+    @property
+    def leaves_subgradient(self) -> bool:
+        """At a kink, the base chose the same gradient as PyTorch and the head chooses another."""
+        old, new = self.verdicts or (None, None)
+        return bool(old and new and old.outcome == "ok" and KINK in {*new.notes} - {*old.notes})
 
     @property
     def is_newly_wrong(self) -> bool:

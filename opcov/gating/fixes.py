@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
+from opcov.gating.bundled import size_of
 from opcov.gating.contest import Contest
 from opcov.gating.findings import Fix
-from opcov.gating.library import size_of
 from opcov.records.aiming import ShrinkJob
 from opcov.records.cases import Case
 from opcov.records.verdicts import FAILURES
@@ -26,8 +26,10 @@ def fixes_of(contest: Contest) -> tuple[Fix, ...]:
     return tuple(sorted(found, key=lambda fix: (-len(fix.models), -fix.cases, fix.op)))
 
 
-def unblocked(contest: Contest, deadline: float) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The models that a fix frees, and those that it may free but there was no time for."""
+def unblocked(
+    contest: Contest, deadline: float, allowance: float
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The models that a fix frees, and those for which the time or the calls did not suffice."""
     library = contest.library
     duels = [duel for lane in contest.lanes for duel in lane.duels if duel.after]
     fails = {
@@ -44,13 +46,15 @@ def unblocked(contest: Contest, deadline: float) -> tuple[tuple[str, ...], tuple
     }
     freed, open_ = set[str](), set[str]()
     contest.set_deadline(deadline)
-    for model, mode in sorted(helped, key=lambda user: (len(library.calls[user]), user)):
-        calls = _each_op_first(library.calls[model, mode])
+    allowance += len(fails)
+    for model, mode in sorted(helped, key=lambda user: (library.count(user), user)):
+        calls = [] if model in freed else _each_op_first(library.calls((model, mode)))
         while model not in freed and not any(fails.get(case.id) for case in calls):
             unknown = [case for case in calls if case.id not in fails]
+            is_spent = len(fails) > allowance or time.time() > deadline
             if not unknown:
                 freed.add(model)
-            elif time.time() > deadline or not _learn(contest, unknown[: _CHUNK * _AT_ONCE], fails):
+            elif is_spent or not _learn(contest, unknown[: _CHUNK * _AT_ONCE], fails):
                 open_.add(model)
                 break
     contest.set_deadline(float("inf"))

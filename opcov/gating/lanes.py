@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from opcov.gating.aims import Aim
+from opcov.gating.bundled import Kind, size_of
 from opcov.gating.duels import Duel
-from opcov.gating.library import Kind, Library, size_of
+from opcov.gating.library import Library
 from opcov.records.aiming import InventJob, SampleJob, ShrinkJob, Variety, VaryJob
 
 _DTYPES = ("int64", "bfloat16", "bool")
@@ -44,6 +45,8 @@ class Order:
     weight: int
     # The orders that are worth making only if this one's cases reach the op.
     then: tuple["Order", ...] = ()
+    # The further cases like its own that the allowance has no room for.
+    beyond: int = 0
 
     @property
     def variety(self) -> Variety | None:
@@ -51,8 +54,9 @@ class Order:
 
 
 class Lane:
-    def __init__(self, aim: Aim, library: Library) -> None:
-        self.aim = aim
+    def __init__(self, aim: Aim, library: Library, allowance: int) -> None:
+        """It takes up to `allowance` of the models' calls, and as many cases of other ops."""
+        self.aim, self._allowance, self._passed_over = aim, allowance, 0
         self.duels: list[Duel] = []
         # Set once it has shown a regression, after which its other cases could change no verdict.
         self.is_settled = False
@@ -71,7 +75,7 @@ class Lane:
     def waiting(self) -> int:
         """About how many cases it has not come to."""
         orders = (each for *_, order in self._queue for each in (order, *order.then))
-        return sum(order.weight for order in orders)
+        return self._passed_over + sum(order.weight + order.beyond for order in orders)
 
     def pop(self) -> Order:
         return heapq.heappop(self._queue)[2]
@@ -102,6 +106,7 @@ class Lane:
             self._vary("lengths", usable, Tier.WIDER)
         if telling:
             self._push(order.then)
+            self._passed_over += order.beyond
 
     def _vary(self, variety: Variety, duels: Sequence[Duel], tier: Tier) -> None:
         taken = Counter[str]()
@@ -129,21 +134,27 @@ class Lane:
         others += (n for n in library.entries_of(aim.callers)[0] if n not in (*own, *others))
         kinds = library.kinds_of(aim.stems)
         indirect = [kind for kind in library.kinds_of(aim.callers) if kind not in kinds]
+        most = _level([library.counts[kind] for kind in kinds], self._allowance)
+        room = self._allowance // _FEW // 2
+        self._passed_over += _FEW * (len(indirect[room:]) + len(others[room:]))
         return [
             *(
                 self._entry(name, Tier.WIDER if at > 2 else Tier.FIRST)
                 for at, name in enumerate(own)
             ),
             Order(InventJob(aim.keys), Tier.FIRST, 4),
-            *(self._calls(kind, Tier.WIDER if at else Tier.FIRST) for at, kind in enumerate(kinds)),
-            *(self._calls(kind, Tier.INDIRECT) for kind in indirect),
-            *(self._few(name, "float32", Tier.INDIRECT) for name in others),
+            *(
+                self._calls(kind, Tier.WIDER if at else Tier.FIRST, most)
+                for at, kind in enumerate(kinds)
+            ),
+            *(self._calls(kind, Tier.INDIRECT, _FEW) for kind in indirect[:room]),
+            *(self._few(name, "float32", Tier.INDIRECT) for name in others[:room]),
         ]
 
     def _orders_for_everything(self) -> list[Order]:
         library = self._library
-        kinds = sorted(library.kinds, key=lambda kind: -len(library.kinds[kind]))
-        calls = [self._calls(kind, Tier.FIRST, count=1) for kind in kinds]
+        kinds = sorted(library.counts, key=lambda kind: -library.counts[kind])
+        calls = [self._calls(kind, Tier.FIRST, _CALLS, count=1) for kind in kinds]
         # Shuffled, or the time would run out halfway through the alphabet.
         names = sorted(library.entries, key=lambda name: name[::-1])
         samples = [
@@ -173,15 +184,21 @@ class Lane:
         parts = -(-self._library.entries[name][0] // _FEW) or 1
         return Order(SampleJob(name, dtype, self.aim.keys, 0, parts), tier, _FEW)
 
-    def _calls(self, kind: Kind, tier: Tier, count: int = _FEW) -> Order:
-        cases = self._library.kinds[kind]
-        first = cases[:: -(-len(cases) // count)]
-        ids = {case.id for case in first}
-        # By id, so that each order has a share of every model and size.
-        rest = sorted((case for case in cases if case.id not in ids), key=lambda case: case.id)
-        chunks = (tuple(rest[at : at + _CALLS]) for at in range(0, len(rest), _CALLS))
+    def _calls(self, kind: Kind, tier: Tier, most: int, count: int = _FEW) -> Order:
+        cases = self._library.cases(kind, max(most, count))
+        chunks = (tuple(cases[at : at + _CALLS]) for at in range(count, len(cases), _CALLS))
         then = (Order(ShrinkJob(chunk), max(tier, Tier.REST), len(chunk)) for chunk in chunks)
-        return Order(ShrinkJob(tuple(first)), tier, len(first), tuple(then))
+        first, beyond = tuple(cases[:count]), self._library.counts[kind] - len(cases)
+        return Order(ShrinkJob(first), tier, len(first), tuple(then), beyond)
+
+
+def _level(counts: Sequence[int], total: int) -> int:
+    """The most that each may have, for all to come to `total`."""
+    for at, count in enumerate(sorted(counts)):
+        if count > (share := total // (len(counts) - at)):
+            return share
+        total -= count
+    return max(counts, default=0)
 
 
 def _sort(duel: Duel) -> str:

@@ -1,89 +1,52 @@
 """The cases that the gate on a change draws on: the bundled models' calls, and OpInfo's entries."""
 
-import contextlib
-import inspect
-import math
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
 
 import msgspec
 
-from opcov.cache.store import digest
 from opcov.cache.verdicts import Cache
-from opcov.errors import OpcovError
-from opcov.formats.files import cache_folder, write_atomically
-from opcov.formats.tracefile import read_trace
+from opcov.gating import bundled
 from opcov.gating.builds import Build
+from opcov.gating.bundled import Kind, User
 from opcov.records.aiming import IndexJob
 from opcov.records.cases import Case
 from opcov.records.stems import stem
-from opcov.tracers.kinds import bundled_files
 
-# Calls of one function that come to the same aten ops.
-Kind = tuple[str, ...]
 Index = dict[str, tuple[int, tuple[str, ...]]]
 _INDEX_PARTS = 8
 # How many entries stand in for an op that has none of its own.
 _STAND_INS = 3
 
 
-@dataclass(frozen=True)
-class _Row:
-    case: Case
-    id: str
-    kind: Kind
-    # The models and modes that make the call.
-    users: list[tuple[str, str]]
-
-
-def _read(files: Mapping[str, Path]) -> list[_Row]:
-    rows: dict[str, _Row] = {}
-    for model, path in files.items():
-        for mode, recording in read_trace(path).modes.items():
-            for use in recording.uses:
-                case = use.case
-                aliased = (view.op for view in case.views if case.reader is not None)
-                kind = (case.call.op, *dict.fromkeys((*use.ops, *aliased)))
-                rows.setdefault(case.id, _Row(case, case.id, kind, [])).users.append((model, mode))
-    return sorted(rows.values(), key=lambda row: size_of(row.case))
-
-
-def _rows(is_cached: bool) -> list[_Row]:
-    """Unpacking and checking every trace takes seconds, which each edit would cost again."""
-    files, path = bundled_files(), cache_folder() / "bundled-calls"
-    sources = (*files.values(), Path(__file__), Path(inspect.getfile(Case)))
-    stamp = digest(repr([(s, s.stat().st_size, s.stat().st_mtime_ns) for s in sources])).encode()
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        head, _, body = (path.read_bytes() if is_cached else b"").partition(b"\n")
-        if head == b"%s %d" % (stamp, zlib.crc32(body)):
-            return msgspec.msgpack.decode(body, type=list[_Row])
-    rows = _read(files)
-    if is_cached:
-        body = msgspec.msgpack.encode(rows)
-        with contextlib.suppress(OpcovError):
-            write_atomically(path, b"%s %d\n%s" % (stamp, zlib.crc32(body), body))
-    return rows
-
-
 class Library:
     def __init__(self, is_cached: bool) -> None:
-        # Each kind's cases, the smallest first.
-        self.kinds: dict[Kind, list[Case]] = defaultdict(list)
-        # By case id, the models that make the call. By model and mode, all of its calls.
-        self.users: dict[str, list[tuple[str, str]]] = {}
-        self.calls: dict[tuple[str, str], list[Case]] = defaultdict(list)
+        self._calls = bundled.load(is_cached)
+        self._kinds = dict(self._calls.kinds)
+        self._made = dict(zip(self._calls.users, self._calls.made, strict=True))
+        self._cases: dict[int, Case] = {}
+        self.counts = {kind: len(rows) for kind, rows in self._kinds.items()}
+        # By the id of each case that was handed out, the models and modes that make the call.
+        self.users: dict[str, list[User]] = {}
         self.entries: Index = {}
-        for row in _rows(is_cached):
-            # Hashing the cases again would take longer than reading them did.
+
+    def cases(self, kind: Kind, most: int | None = None) -> list[Case]:
+        """The most unlike first."""
+        return list(map(self._case, self._kinds[kind][:most]))
+
+    def calls(self, user: User) -> list[Case]:
+        return list(map(self._case, self._made[user]))
+
+    def count(self, user: User) -> int:
+        return len(self._made[user])
+
+    def _case(self, number: int) -> Case:
+        if number not in self._cases:
+            row = msgspec.msgpack.decode(self._calls.rows[number], type=bundled.Row)
+            # Hashing the case again would take longer than decoding it did.
             vars(row.case)["id"] = row.id
-            self.users[row.id] = row.users
-            if row.case.unchecked is None:
-                self.kinds[row.kind].append(row.case)
-            for user in row.users:
-                self.calls[user].append(row.case)
+            self.users.setdefault(row.id, []).extend(self._calls.users[at] for at in row.users)
+            self._cases[number] = row.case
+        return self._cases[number]
 
     def index(self, plain: Build, cache: Cache) -> None:
         jobs = [IndexJob(part, _INDEX_PARTS) for part in range(_INDEX_PARTS)]
@@ -92,8 +55,8 @@ class Library:
 
     def kinds_of(self, stems: frozenset[str]) -> list[Kind]:
         """The commonest first."""
-        found = (kind for kind in self.kinds if not stems.isdisjoint(map(stem, kind)))
-        return sorted(found, key=lambda kind: -len(self.kinds[kind]))
+        found = (kind for kind in self.counts if not stems.isdisjoint(map(stem, kind)))
+        return sorted(found, key=lambda kind: -self.counts[kind])
 
     def entries_of(self, stems: frozenset[str]) -> tuple[list[str], list[str]]:
         """The entries that are about these ops, and the others that come to them."""
@@ -109,9 +72,3 @@ class Library:
 
     def models_of(self, cases: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted({model for case in cases for model, _ in self.users.get(case, ())}))
-
-
-def size_of(case: Case) -> float:
-    """Empty and zero-dimensional tensors make poor examples, and count as large."""
-    sizes = [math.prod(spec.shape) for spec in case.tensors]
-    return sum(sizes) + 1e6 * (0 in sizes) + 1e3 * (max(sizes, default=2) == 1)

@@ -8,11 +8,11 @@ from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
 from opcov.checking.explaining import gather
 from opcov.formats.files import repro_file
+from opcov.gating.bundled import size_of
 from opcov.gating.contest import Contest
 from opcov.gating.duels import Duel, is_worse
 from opcov.gating.findings import Regression
 from opcov.gating.lanes import Lane, Order, Tier
-from opcov.gating.library import size_of
 from opcov.records.aiming import ExamineJob, Line, Seen, ShrinkJob
 from opcov.records.cases import Case
 from opcov.records.verdicts import Verdict
@@ -95,7 +95,7 @@ def try_models(contest: Contest, lanes: Sequence[Lane]) -> None:
     library, orders = contest.library, []
     for lane in lanes[:_EXPLAINED]:
         known = {case for duel in lane.duels if duel.after for case in duel.originals}
-        calls = [case for kind in library.kinds_of(lane.aim.stems) for case in library.kinds[kind]]
+        calls = [case for kind in library.kinds_of(lane.aim.stems) for case in library.cases(kind)]
         chosen, covered = list[Case](), set[str]()
         for case in sorted(calls, key=lambda case: -len(library.users[case.id])):
             models = library.models_of([case.id])
@@ -128,7 +128,7 @@ def regressions_of(
         best = next((each for each in group if each.duel.case.id in scripts), group[0])
         case, lane, script = best.duel.case, best.lane, scripts.get(best.duel.case.id)
         suspects = [duel for duel in lane.duels if contest.is_suspect(duel)]
-        calls = (c.id for kind in library.kinds_of(lane.aim.stems) for c in library.kinds[kind])
+        calls = (c.id for kind in library.kinds_of(lane.aim.stems) for c in library.cases(kind))
         source = _source(contest, best)
         found.append(
             Regression(

@@ -99,6 +99,8 @@ def _guesses(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype) -> list
     if kind == "Tensor":
         own = torch.bool if parameter.name in ("mask", "condition") else dtype
         return [tensor(shape, own), tensor(shape[1:2], own).abs()]
+    if kind == "List[Optional[Tensor]]":
+        return [[torch.tensor([1, 0])]]
     if kind == "List[Tensor]":
         return [[tensor(shape, dtype), tensor(shape, dtype)]]
     return [None] if kind.startswith("Optional") else _VALUES.get(kind, [])
