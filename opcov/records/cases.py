@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 # Values that models do meet, NaN and infinities, and those at the edge of a dtype's range.
-Hostility = Literal["mild", "special", "extreme"]
+# With `tied`, only PyTorch's own choice is right among ties and subgradients.
+Hostility = Literal["mild", "special", "extreme", "tied"]
 
 
 @dataclass(frozen=True)

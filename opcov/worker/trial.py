@@ -27,6 +27,8 @@ class Trial:
     requires_grad: frozenset[int] = frozenset()
     # Whether each element of the result is judged by its own size as well.
     own_scale: bool = False
+    # Whether a tie or a kink must come out as it does on the CPU.
+    same_choice: bool = False
 
     @classmethod
     def of(cls, case: Case) -> "Trial":
@@ -38,6 +40,7 @@ class Trial:
             frozenset(slot for slot, spec in specs.items() if spec.host),
             frozenset(slot for slot, spec in specs.items() if spec.requires_grad),
             case.hostile is not None,
+            case.hostile == "tied",
         )
         if case.cast is None:
             return trial

@@ -19,6 +19,8 @@ _POOLS = {
 SELECTIONS = frozenset(
     ("topk", "sort", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin", *_POOLS)
 )
+# Every device of PyTorch's breaks their ties in one way.
+STEADY = frozenset(("cummax", "cummin", *_POOLS))
 FACTORISATIONS = frozenset(
     ("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals", "linalg_qr")
 )

@@ -90,6 +90,8 @@ def nudged(trial: Trial, size: float, seed: int = 0) -> Trial:
 
 def off_the_kink(reference: Reference, result: Result) -> Trial | None:
     """Nearby inputs, if the CPU's own gradient jumps here by as much as the backend's differs."""
+    if reference.trial.same_choice:
+        return None
     observed = reference.values(result)
     pairs = ((sign * _TINY, seed) for sign in (1, -1) for seed in (0, 1))
     sides = [reference.in_double(nudged(reference.doubled, *pair)) for pair in pairs]

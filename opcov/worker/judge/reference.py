@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.labels import label
 from opcov.calls.oplog import UNINITIALISED, OpLog, storage_of
-from opcov.worker.judge import rules
+from opcov.worker.judge import canonical, rules
 from opcov.worker.trial import TO_DOUBLE, Result, Trial, densified, is_inexact
 
 Values = dict[str, torch.Tensor]
@@ -31,6 +32,8 @@ class Reference:
         self.rule = (
             rules.GRADIENT if call.vjp and not drew else rules.rule_for(log.dispatches, drew)
         )
+        if trial.same_choice and any(d.family in canonical.STEADY for d in log.dispatches):
+            self.rule = replace(self.rule, form=None)
         self.label = label(call.op, log.dispatches)
 
         targets = {storage_of(t): name for d in log.dispatches for name, t in d.written}
