@@ -137,7 +137,7 @@ def _rankings(run: RunRecord) -> Iterator[RenderableType]:
     yield table
     details: dict[str, str] = {}
     for row in (row for rows in groups.values() for row in rows):
-        details.setdefault(row.id, f"{row.op}: {row.detail}")
+        details.setdefault(row.id, f"{row.op}: " * (not row.detail.startswith(row.op)) + row.detail)
     if len(details) <= _DETAIL_ROWS:
         yield Text()
         yield from (Text(printable(detail)) for detail in details.values())

@@ -17,13 +17,13 @@ _TABLE = (
         "torchax",
         "3.11",
         "torch==2.9.0 torchvision==0.24.0 torchax==0.0.13 jax==0.10.2 flax==0.12.8",
-        "torchax as released, which imports on torch up to 2.12",
+        "torchax as released, which fails on torch 2.13",
     ),
     VersionSet(
         "torchax-main",
         "3.12",
         "torch==2.13.0 torchvision==0.28.0 jax==0.12.2 flax==0.12.12",
-        "A checkout of torchax's main branch (b2d44f0), which imports on torch up to 2.13",
+        "A checkout of torchax's main branch (b2d44f0), which fails on torch 2.14",
     ),
     VersionSet(
         "torch_xla2",
