@@ -40,7 +40,8 @@ def test_an_untraceable_lowering_is_told_from_a_data_dependent_op(run):
 
 
 def test_every_blocker_has_a_repro(run):
-    assert {row["id"] for row in run["guidance"]} == {row["id"] for row in run["ranking"]}
+    in_calls = {row["id"] for row in run["ranking"] if row["kind"] != "program"}
+    assert {row["id"] for row in run["guidance"]} == in_calls
     assert all(found["repro"] for row in run["guidance"] for found in row["explanations"])
     (script,) = (run["folder"] / "repro").glob("*detach*")
     assert (
@@ -53,8 +54,10 @@ def test_autocast_is_checked(run):
     assert run["by_key"]["mixed", "torchax", "jit"]["status"] == "ready"
 
 
-def test_a_slice_with_a_tensor_for_its_bound_is_right_until_it_is_compiled(run):
-    assert run["by_key"]["cropped", "torchax", "train"]["status"] == "ready"
+def test_a_slice_with_a_tensor_for_its_bound_fails_once_it_is_used(run):
+    """torchax puts the slicing off, so the call alone is right."""
+    (blocker,) = run["by_key"]["cropped", "torchax", "train"]["blockers"]
+    assert (blocker["kind"], blocker["calls"][0]["sites"][0]["source"]) == ("program", "cropped.py:5")
     assert run["by_key"]["cropped", "torchax", "jit"]["status"] == "blocked"
 
 

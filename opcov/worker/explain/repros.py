@@ -21,7 +21,8 @@ def run_repro(backend: Backend, job: ReproJob) -> int:
         path = Path(folder, "repro.py")
         path.write_text(job.script, encoding="utf-8")
         try:
-            runpy.run_path(str(path), run_name="__main__")
+            with torch.enable_grad():
+                runpy.run_path(str(path), run_name="__main__")
         except SystemExit as stop:
             return int(stop.code or 0)
         except Exception as error:

@@ -94,7 +94,8 @@ def _passes_on_cpu(adapter: Adapter, subject: Subject, context: object) -> bool:
     """Run the script with the CPU as its backend, under a context."""
     script = "\n".join(_body(adapter, Dialect(_CPU, scope="context"), subject))
     try:
-        exec(script, {"torch": torch, "context": context})
+        with torch.enable_grad():
+            exec(script, {"torch": torch, "context": context})
     except Exception:
         return False
     return True

@@ -67,6 +67,8 @@ class LiveRun:
         twist = Twist(frozenset(step.signature for step in steps if self._is_seen(step)))
         rest = self._trials.run(self._route, twist) if twist.steered or not plain else plain
         met = set(rest.log.sites).intersection(twist.steered or ())
+        # With a gradient's only path steered, say, there is nothing left to compare.
+        is_unsteerable = bool(twist.steered and rest.caveat and not met)
         if plain and not met:
             rest, twist = plain, Twist()
         excused = self._unmade(rest.log)
@@ -74,6 +76,8 @@ class LiveRun:
         failure = plain.failure if plain else Failure("a call is fatal") if met else rest.failure
         if not rest.failure:
             return self._whole(rest, failure, (), excused)
+        if known and is_unsteerable:
+            return self._whole(rest, failure, (), excused, is_conclusive=False)
         return self._behind(rest, twist, failure, excused, known)
 
     def _behind(
