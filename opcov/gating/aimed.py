@@ -245,12 +245,6 @@ def _account(contest: Contest, found: Findings, terms: Terms) -> None:
                 f"{lane.aim.op} now runs {len(excused):,} cases that it gets wrong, at extreme "
                 f"values or through an older fault. One is {call}: {verdicts[1].detail}"
             )
-        if moved := next((d.case for d in lane.duels if d.leaves_subgradient), None):
-            call = moved.summary + (f" with {moved.probe}" if moved.probe else "")
-            found.notes.append(
-                f"Where it has no derivative, {lane.aim.op} had PyTorch's gradient and now has "
-                f"another, as in {call}. Either is valid."
-            )
     if contest.undrawn:
         found.notes.append(f"{contest.undrawn:,} random calls were judged by shape and dtype only.")
     if contest.flaky:

@@ -46,6 +46,8 @@ class Contest:
         # Random calls whose distribution was not tested, and by op those whose was.
         self.undrawn = 0
         self._draws = Counter[str]()
+        # The ops in which the base does not always break ties as PyTorch does.
+        self._unbound: set[str] = set()
         self._turns: deque[Lane] = deque()
         self._watched = self._unexecuted()
 
@@ -175,6 +177,7 @@ class Contest:
         for duel in duels:
             duel.after = new.get(duel.case.id)
         self._on_base([duel for duel in duels if duel.needs_base])
+        self._compare_choices([duel for duel in duels if duel.had_a_choice])
         for duel in duels:
             # The deadline may have come between.
             duel.reaches = duel.after is not None and not duel.needs_base
@@ -185,6 +188,19 @@ class Contest:
             own = (cause.lowering for cause in verdict.causes if cause.lowering.id != NARROWING)
             if verdict.outcome == "wrong" and any(lowering.op in changed for lowering in own):
                 self.newly_wrong.add(case)
+
+    def _compare_choices(self, duels: Sequence[Duel]) -> None:
+        """A base that breaks ties as PyTorch does binds the head to that, unless it was by luck."""
+        free = [duel for duel in duels if stem(duel.case.call.op) not in self._unbound]
+        tied = [(duel, replace(duel.case, hostile="tied")) for duel in free]
+        new = _verdicts(self._on_head([case for _, case in tied], "glance"))
+        tied = [(d, c) for d, c in tied if c.id in new and new[c.id].outcome in FAILURES]
+        old = _verdicts(self.base.examine([case for _, case in tied], "run"))
+        tied = [(duel, case) for duel, case in tied if case.id in old]
+        self._unbound |= {stem(c.call.op) for _, c in tied if old[c.id].outcome != "ok"}
+        for duel, case in tied:
+            if stem(case.call.op) not in self._unbound:
+                duel.case, duel.before, duel.after = case, old[case.id], new[case.id]
 
     def _on_base(self, duels: Sequence[Duel]) -> None:
         old = _verdicts(self.base.examine([duel.case for duel in duels], "run"))

@@ -67,10 +67,11 @@ class Duel:
         return self.verdicts is not None and is_worse(*self.verdicts[::-1])
 
     @property
-    def leaves_subgradient(self) -> bool:
-        """At a kink, the base chose the same gradient as PyTorch and the head chooses another."""
-        old, new = self.verdicts or (None, None)
-        return bool(old and new and old.outcome == "ok" and KINK in {*new.notes} - {*old.notes})
+    def had_a_choice(self) -> bool:
+        """Whether the head may be right only since ties and subgradients are free."""
+        if self.after is None or self.after.outcome != "ok":
+            return False
+        return KINK in self.after.notes or (self.after.rule, self.case.hostile) == ("ties", "mild")
 
     @property
     def is_newly_wrong(self) -> bool:
