@@ -98,7 +98,8 @@ def _guesses(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype) -> list
         return [torch.tensor([1, 0]), torch.randint(2, shape)]
     if kind == "Tensor":
         own = torch.bool if parameter.name in ("mask", "condition") else dtype
-        return [tensor(shape, own), tensor(shape[1:2], own).abs()]
+        full, row = tensor(shape, own), tensor(shape[1:2], own)
+        return [full, row if own == torch.bool else row.abs()]
     if kind == "List[Optional[Tensor]]":
         return [[torch.tensor([1, 0])]]
     if kind == "List[Tensor]":

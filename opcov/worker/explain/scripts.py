@@ -266,5 +266,6 @@ def _assertions(adapter: Adapter, subject: Subject) -> list[str]:
     if subject.judgement.kind == "rounding":
         relative = min(relative, subject.judgement.error / 4)
     scale = max((float(tolerance.largest(size, size).min()) for size in sizes), default=0)
+    scale = subject.judgement.element or scale
     limits = f"rtol={relative:.1g}, atol={relative * scale:.1g}" if sizes else "rtol=0, atol=0"
     return [*lines, f"torch.testing.assert_close(got, want, {limits}, equal_nan=True)"]

@@ -24,6 +24,8 @@ class Judgement:
     error: float = 0
     # The smallest relative error that would have been noticed. Infinite for all zeros or NaN.
     resolution: float = 0
+    # The size of the worst element, if it is wrong only by its own scale.
+    element: float | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -141,6 +143,7 @@ def _compare(
         if shares.max() > 1:
             judgement.kind, judgement.margin = "rounding", float(shares.max())
             judgement.error = float((error / size)[shares > 1].max())
+            judgement.element = float(size.flatten()[shares.argmax()])
             judgement.problem = _describe(name, truth, backend, shares > 1, shares)
     return judgement
 
