@@ -5,12 +5,15 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
 
 NEWEST := .venv-newest/bin
 
-.PHONY: report test test-newest lint backends
+.PHONY: report test test-all test-newest lint backends
 
 report: .venv/report.stamp
 	$(BIN)/opcov check
 
 test: backends
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not long'
+
+test-all: backends
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The tests that need no backend but the CPU. TESTS=tests/test_newest_torch.py is the short part.

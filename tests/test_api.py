@@ -46,15 +46,18 @@ def run_example(name):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.long
 def test_example_of_your_own_model(tmp_path):
     run = check(tmp_path, ROOT / "examples" / "your_own_model.py")
     assert {row["op"] for row in run["ranking"]} == {"aten.avg_pool2d", "aten.adaptive_max_pool2d"}
 
 
+@pytest.mark.long
 def test_example_of_the_python_api():
     assert "aten.convolution is wrong at torchax/ops/jaten.py" in run_example("python_api.py")
 
 
+@pytest.mark.long
 def test_example_of_two_backends():
     rows = {
         line.split()[0]: line.split()[1:] for line in run_example("two_backends.py").splitlines()

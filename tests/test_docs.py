@@ -5,10 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 from helpers import ROOT
 
 from opcov.backends.versions import VERSION_SETS, as_markdown
@@ -47,5 +47,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_manual_and_the_extra_have_the_tables_versions():
     assert as_markdown() in (ROOT / "docs/backends.md").read_text()
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     assert extras["torchax"] == VERSION_SETS["torchax"].requirements.split()

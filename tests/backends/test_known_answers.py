@@ -15,17 +15,27 @@ ENTRIES = [
 ]
 
 
+def on(backend, *values, **options):
+    """Parameters for a backend. The run on torch_xla is left to the long tests."""
+    return pytest.param(*values, marks=[pytest.mark.long] * (backend == "torch_xla"), **options)
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    def run(backend, *others):
-        files = sorted({CASES / e["file"] for e in ENTRIES if others or e["backend"] == backend})
-        options = [part for name in (backend, *others) for part in ("--backend", name)]
-        return check(tmp_path_factory.mktemp("out"), *files, *options, guides=True)
+    class Runs(dict):
+        def __missing__(self, backend):
+            others = ["--backend", "device:cpu"] * (backend == "torchax")
+            files = sorted({CASES / e["file"] for e in ENTRIES if e["backend"] == backend})
+            out = tmp_path_factory.mktemp("out")
+            self[backend] = check(out, *files, "--backend", backend, *others, guides=True)
+            return self[backend]
 
-    return {"torchax": run("torchax", "device:cpu"), "torch_xla": run("torch_xla")}
+    return Runs()
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda e: f"{e['file']}-{e['backend']}-{e['mode']}")
+@pytest.mark.parametrize(
+    "entry", [on(e["backend"], e, id=f"{e['file']}-{e['backend']}-{e['mode']}") for e in ENTRIES]
+)
 def test_verdict_and_blame(runs, entry):
     backend = entry["backend"]
     row = runs[backend]["by_key"][entry["file"].removesuffix(".py"), backend, entry["mode"]]
@@ -74,6 +84,7 @@ def test_a_blocker_points_at_its_source_and_its_call(runs):
     assert call["sites"][0]["source"].startswith("inception_pool.py:")
 
 
+@pytest.mark.long
 def test_torch_xla_names_its_counter(runs):
     row = runs["torch_xla"]["by_key"]["integral_image", "torch_xla", "eager"]
     assert blockers(row) == {("aten.cumsum", "wrong", "lowering")}
@@ -85,7 +96,7 @@ def guidance(run, op):
     return next(row for row in run["guidance"] if row["id"] == blocker)
 
 
-@pytest.mark.parametrize("backend", ["torchax", "torch_xla"])
+@pytest.mark.parametrize("backend", [on(name, name) for name in ("torchax", "torch_xla")])
 def test_every_blocker_has_a_short_repro_that_opcov_ran(runs, backend):
     run = runs[backend]
     assert {row["id"] for row in run["guidance"]} == {row["id"] for row in run["ranking"]}
@@ -103,8 +114,8 @@ def test_every_blocker_has_a_short_repro_that_opcov_ran(runs, backend):
         ("torchax", "aten.convolution", "`groups=2`: it passes with `1`"),
         ("torchax", "aten.logcumsumexp", "`dim=-1`: it passes with `0`"),
         ("torchax", "aten.special_erfcx", "The values of `x0`"),
-        ("torch_xla", "aten.index_fill", "holds a negative number"),
-        ("torch_xla", "aten.roll", "A size of 0 in `x0.shape[0]`"),
+        on("torch_xla", "torch_xla", "aten.index_fill", "holds a negative number"),
+        on("torch_xla", "torch_xla", "aten.roll", "A size of 0 in `x0.shape[0]`"),
     ],
 )
 def test_the_trigger_is_found(runs, backend, op, trigger):
@@ -150,12 +161,14 @@ def test_the_workaround_cures_all_that_it_does_not_own_up_to(runs):
     assert "does not cure aten.narrow" in done.stderr
 
 
+@pytest.mark.long
 def test_fallbacks_have_their_own_ranking(runs):
     table = Run.load(runs["torch_xla"]["folder"]).fallbacks.query("mode == 'eager'")
     assert list(table["rank"]) == list(range(1, len(table) + 1))
     assert table.set_index("op").models["aten._adaptive_avg_pool2d"] == ["pyramid_pool"]
 
 
+@pytest.mark.long
 def test_a_checkout_gives_torch_xlas_lines(runs, tmp_path):
     source = tmp_path / "torch_xla" / "csrc"
     (source / "ops").mkdir(parents=True)

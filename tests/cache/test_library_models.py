@@ -1,5 +1,6 @@
 """A library's model is traced and run whole once, until something behind it changes."""
 
+import pytest
 from helpers import check
 
 LIBRARY = """
@@ -17,6 +18,7 @@ def create_model(name, pretrained):
 """
 
 
+@pytest.mark.long
 def test_only_a_change_that_a_model_meets_runs_it_again(tmp_path, torchax_checkout):
     library, log = tmp_path / "libraries" / "timm" / "__init__.py", tmp_path / "libraries" / "built"
     library.parent.mkdir(parents=True)

@@ -28,21 +28,25 @@ def reproduced(backend):
     return {line.split(":")[0] for line in lines if not line.endswith(": right")}
 
 
+@pytest.mark.long
 def test_the_summary_fits_one_screen(report):
     lines = report[0].splitlines()
     assert len(lines) <= 40
     assert any(line.startswith("fix next") for line in lines)
 
 
+@pytest.mark.long
 def test_every_blocker_reproduces_without_opcov(report):
     assert {entry["op"] for entry in report[1]["ranking"]} == reproduced("torchax")
 
 
+@pytest.mark.long
 def test_the_blocker_on_torch_xla_reproduces_without_opcov(tmp_path):
     run = check(tmp_path, "starter:tacotron2", "--backend", "torch_xla")
     assert {entry["op"] for entry in run["ranking"]} == reproduced("torch_xla")
 
 
+@pytest.mark.long
 def test_under_one_percent_is_unchecked(report):
     verdicts = [row["verdict"] for row in report[1]["verdicts"]]
     assert verdicts.count("unchecked") < len(verdicts) / 100
@@ -53,6 +57,7 @@ def test_the_cpu_control_passes_every_case(tmp_path):
     assert {row["verdict"] for row in run["verdicts"]} == {"ok"}
 
 
+@pytest.mark.long
 def test_the_detection_benchmark_runs():
     command = [sys.executable, ROOT / "benchmarks/detection.py", "--model", "vit", "--op", "*norm"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -61,6 +66,7 @@ def test_the_detection_benchmark_runs():
     assert "false alarm:" not in printed
 
 
+@pytest.mark.long
 def test_every_blocker_has_a_repro(report):
     explanations = [found for row in report[1]["guidance"] for found in row["explanations"]]
     assert len(explanations) >= len(report[1]["ranking"])

@@ -81,6 +81,7 @@ def test_status_2_when_nothing_could_be_checked(tmp_path):
     assert (tmp_path / "opcov-out" / "run.json").exists()
 
 
+@pytest.mark.long
 def test_trace_then_check_with_awkward_names(tmp_path):
     folder = tmp_path / "mes modèles [v2]"
     folder.mkdir()
@@ -128,6 +129,7 @@ def test_every_form_of_target_and_input(tmp_path):
     assert "random weights" in run["traces"][-1]["notes"][0]
 
 
+@pytest.mark.long
 def test_resnet18_is_ready_on_torchax_and_torch_xla(tmp_path):
     backends = ("--backend", "torchax", "--backend", "torch_xla")
     run = check(tmp_path, "torchvision:resnet18", *backends, "--mode", "eager")

@@ -5,6 +5,7 @@ import os
 import subprocess
 import zipfile
 
+import pytest
 from helpers import COMMAND, ROOT, opcov, write_model
 
 CPU = ("--backend", "device:cpu", "--mode", "eager", "--no-guides")
@@ -47,6 +48,7 @@ def test_a_closed_pipe_loses_no_file_and_changes_no_status(tmp_path):
     assert (tmp_path / "gate.xml").exists()
 
 
+@pytest.mark.long
 def test_a_command_under_another_launcher_knows_the_backend(tmp_path):
     for launcher, body in (
         ("/usr/bin/opcov", "return x.sin()"),

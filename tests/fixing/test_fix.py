@@ -59,6 +59,7 @@ def apply(patch, checkout):
     subprocess.run(["git", "apply"], input=patch, text=True, cwd=checkout, check=True)
 
 
+@pytest.mark.long
 def test_a_verified_patch_holds_the_fix_and_a_test(run, torchax_checkout):
     done = opcov("fix", "erfc_", "--run", run["folder"], cwd=torchax_checkout)
     assert done.returncode == 0, done.stderr

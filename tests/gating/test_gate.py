@@ -87,6 +87,7 @@ def test_against_another_build(tmp_path, torchax_checkout):
 
 
 @pytest.mark.parametrize("fault", ["wrong", "hang"])
+@pytest.mark.long
 def test_a_fault_that_shows_once_is_flaky_and_passes(tmp_path, fault):
     env = {"PYTHONPATH": str(ROOT / "tests" / "plugin"), "ONCE_MARKER": str(tmp_path / "marker")}
     common = ("--baseline", tmp_path / "baseline", "--timeout", 3)
@@ -103,6 +104,7 @@ def test_a_fault_that_shows_once_is_flaky_and_passes(tmp_path, fault):
     assert "aten.sinh is flaky" in done.stdout
 
 
+@pytest.mark.long
 def test_faults_that_need_an_earlier_case_do_not_confirm_each_other(tmp_path):
     env = {"PYTHONPATH": str(ROOT / "tests" / "plugin")}
     common = ("--baseline", tmp_path / "baseline", "--workers", 1, "--backend", "faulty")

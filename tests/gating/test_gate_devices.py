@@ -33,6 +33,7 @@ def device(tmp_path, torchax_checkout):
     return {"PYTHONPATH": paths, "MOCK_DEVICE": str(tmp_path / "device"), "JAX_PLATFORMS": ""}
 
 
+@pytest.mark.long
 def test_the_base_and_the_work_tree_take_turns(tmp_path, torchax_checkout, device):
     done = opcov("gate", "--base", "HEAD", *COMMON, cwd=torchax_checkout, env=device)
     assert done.stdout.startswith("The gate fails: this change breaks aten.tanh"), done.stderr
@@ -49,6 +50,7 @@ def test_two_builds_take_turns(tmp_path, device):
     assert "breaks model through aten.tanh" in done.stdout, done.stderr
 
 
+@pytest.mark.long
 def test_a_baseline_holds_only_on_its_platform(tmp_path, device):
     baseline = tmp_path / "baseline"
 

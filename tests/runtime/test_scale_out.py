@@ -114,6 +114,7 @@ def cluster(tmp_path, unused_port):
             process.wait()
 
 
+@pytest.mark.long
 def test_a_cluster_that_loses_a_worker_gives_the_local_verdicts(traces, local, cluster, tmp_path):
     address, add_worker = cluster
     marker = tmp_path / "busy"

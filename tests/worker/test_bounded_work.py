@@ -70,6 +70,7 @@ def test_probes_are_valid_neighbours_of_every_kind():
     assert {check_case(cpu_backend(), probe).outcome for probe in probes} == {"ok"}
 
 
+@pytest.mark.long
 def test_the_larger_budget_of_a_whole_model_stays_out_of_other_runs(tmp_path):
     model = write_model(tmp_path, "model", "return x.repeat(300, 300).tanh(), x.sin()")
     env = {"OPCOV_CACHE_DIR": str(tmp_path / "cache")}
