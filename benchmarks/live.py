@@ -32,7 +32,13 @@ def build(target: str, seed: int) -> tuple[Any, Any, Any]:
     else:
         from opcov.tracers.loading.libraries import library_model
 
-        model = library_model(*target.split(":", 1))
+        library, name = target.split(":", 1)
+        if library == "zoo":
+            from opcov.tracers.zoo.loader import zoo_model
+
+            model = zoo_model(name.removesuffix(".generate"), name.endswith(".generate"))
+        else:
+            model = library_model(library, name)
         module, args, kwargs = model.module, model.args, [model.kwargs]
     torch.manual_seed(seed)
     return module, tuple(args), dict(*kwargs)
@@ -156,6 +162,9 @@ def judge(backend: str, mode: str, target: str) -> tuple[str, str]:
 
 def main(backend: str, mode: str, *targets: str) -> None:
     __import__(backend)
+    if sum(target.startswith("zoo:") for target in targets) > 1:
+        __import__("opcov.tracers.zoo.transformers_models")
+        __import__("transformers.models.llama.modeling_llama")
     warnings.simplefilter("ignore")
     torch.backends.mha.set_fastpath_enabled(False)
     out = os.fdopen(os.dup(1), "w", buffering=1)

@@ -28,8 +28,11 @@ def totals(traces: Sequence[TraceRow]) -> Iterator[str]:
         approximate = sum(trace.approximate for trace in traced)
         causes = Counter(trace.obstacle.cause for trace in members if trace.obstacle)
         listed = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
+        suite = members[0].model.partition(":")[0]
+        title = f"TorchBench {group}/" if suite == "torchbench" else f"{suite} {group}"
         yield (
-            f"TorchBench {group}/: {len(members)} = {len(traced) - approximate} traced + "
-            f"{approximate} traced with an approximate config + {causes.total()} not traced"
+            f"{title}: {len(members)} = {len(traced) - approximate} traced + "
+            + f"{approximate} traced with an approximate config + " * (suite == "torchbench")
+            + f"{causes.total()} not traced"
             + (f" ({listed})" if listed else "")
         )

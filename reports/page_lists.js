@@ -55,7 +55,9 @@ function fixesPage(view) {
   const unknown = (view.statuses.incomplete ?? 0) + (view.statuses.untraced ?? 0);
   const ranked = [
     column.count("#", (row) => row.rank), column.op, column.severity,
-    column.count("Unblocks", (row) => row.models_unblocked), column.models("Blocks"), column.problem,
+    column.count("Unblocks", (row) => row.models_unblocked), column.models("Blocks"),
+    ...(ranking.some((row) => row.families_blocked < row.models_blocked && row.families_blocked) ? [column.count("Families", (row) => row.families_blocked)] : []),
+    column.problem,
   ];
   const advised = [column.op, column.severity, column.models("Blocks"), ["What to change", (row) => row.advice ?? row.detail, (text, row) => withSource(inline(text), row)]];
   const latent = [column.op, column.severity, column.models("Near"), ["With", (row) => [...new Set(row.probes.map((found) => found.probe))].join("; ")], column.problem];

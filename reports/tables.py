@@ -44,7 +44,7 @@ def models(rows: Iterable[ModelRow], names: str = "") -> pd.DataFrame:
 
 def ops(run: RunRecord) -> pd.DataFrame:
     names = "backend mode rank op verdict kind models_unblocked models_blocked source detail"
-    return frame(run.ranking, f"{names} advice models id severity")
+    return frame(run.ranking, f"{names} advice models id severity families_blocked")
 
 
 def fallbacks(run: RunRecord) -> pd.DataFrame:

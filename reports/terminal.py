@@ -49,7 +49,7 @@ def print_next_steps(run: RunRecord, folder: Path) -> None:
 
 def as_text(run: RunRecord) -> str:
     text = io.StringIO()
-    _render(run, Console(file=text, width=_PIPE_WIDTH, force_jupyter=False))
+    _render(run, Console(file=text, width=_PIPE_WIDTH, force_jupyter=False, color_system=None))
     return text.getvalue().rstrip()
 
 
@@ -116,20 +116,20 @@ def _rankings(run: RunRecord) -> Iterator[RenderableType]:
     if not groups:
         return
     table = Table(box=None, pad_edge=False)
-    for header in ("fix next", "severity", "unblocks", "blocks", "source"):
-        table.add_column(header, justify="right" if "blocks" in header else "left", overflow="fold")
+    has_families = any(
+        row.families_blocked not in (None, row.models_blocked) for row in run.ranking
+    )
+    counts = ("unblocks", "blocks", "families")[: 2 + has_families]
+    for header in ("fix next", "severity", *counts, "source"):
+        table.add_column(header, justify="right" if header in counts else "left", overflow="fold")
     shown = max(2, _RANKING_ROWS // len(groups))
     for (backend, mode), rows in groups.items():
         more = f", first {shown} of {len(rows)}" if len(rows) > shown else ""
         table.add_row(_text(f"{backend} {mode}{more}", "bold"))
         for row in rows[:shown]:
             kind = "" if row.kind in ("lowering", "override") else f" ({row.kind})"
-            cells = (
-                row.severity + kind,
-                row.models_unblocked,
-                row.models_blocked,
-                row.source or "",
-            )
+            numbers = (row.models_unblocked, row.models_blocked, row.families_blocked)
+            cells = (row.severity + kind, *numbers[: len(counts)], row.source or "")
             style = "bold red" if row.verdict == "wrong" else ""
             name = _text(f"{row.rank:>2} {row.op}")
             table.add_row(name, _text(cells[0], style), *map(_text, cells[1:]))
@@ -173,7 +173,11 @@ def _routes(run: RunRecord) -> Iterator[str]:
 
 def _remarks(run: RunRecord) -> Iterator[str]:
     reasons: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for row in (row for row in run.models if row.reason):
+    # The ledger accounts for these.
+    listed = {
+        trace.model for trace in run.traces if trace.obstacle and len(run.traces) > _MODEL_ROWS
+    }
+    for row in (row for row in run.models if row.reason and row.model not in listed):
         reasons[row.model, shortened(str(row.reason), _REASON_LENGTH)][row.mode] = None
     lines = [f"{model} ({', '.join(modes)}): {why}" for (model, why), modes in reasons.items()]
     yield from _some(lines, "reasons in models.csv")

@@ -12,9 +12,15 @@ from opcov.runtime.resources import Resources
 from opcov.tracers.kinds import PythonFile, Starter
 from opcov.tracers.loading.weights import NOTE
 from opcov.tracers.messages import Target
+from opcov.tracers.zoo import suite
 
 MODELS = Path(__file__).with_name("starter_models.py")
 FOLDER = Path(__file__).parent.parent / "tracers" / Starter.name
+# These are the zoo's, with every mode.
+_FROM_ZOO = {
+    "mixtral": "a shrunk Mixtral, a mixture of 8 experts, on a padded batch",
+    "llama.generate": "a shrunk Llama's `generate`, greedy and sampled, on a left-padded batch",
+}
 _MODES = ("eager", "export", "train")
 
 
@@ -23,17 +29,21 @@ def main(names: list[str]) -> None:
         node.name: ast.get_docstring(node) or ""
         for node in ast.parse(MODELS.read_text()).body
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
-    }
+    } | _FROM_ZOO
     names = names or list(descriptions)
     targets = [
-        Target(f"{Starter.name}:{name}", PythonFile.name, str(MODELS), name) for name in names
+        replace(suite.target_of(f"{suite.NAME}:transformers.{name}"), name=f"{Starter.name}:{name}")
+        if name in _FROM_ZOO
+        else Target(f"{Starter.name}:{name}", PythonFile.name, str(MODELS), name)
+        for name in names
     ]
     with bench((), Scope(_MODES, whole_model=False), Resources()) as started:
         traced = started.trace(targets, Sources())
     for name, each in zip(names, traced, strict=True):
         if error := each.trace.modes["eager"].error:
             sys.exit(f"{name}: {error}")
-        write_trace(replace(each.trace, notes=(descriptions[name], NOTE)), FOLDER / f"{name}.json")
+        trace = replace(each.trace, notes=(descriptions[name], NOTE), group=None)
+        write_trace(trace, FOLDER / f"{name}.json")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from opcov.records.traces import Recording, Trace
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.loading.handed import handed
 from opcov.tracers.loading.loaders import Model, seed_everything
-from opcov.tracers.messages import Job, Progress
+from opcov.tracers.messages import Job, NoSuchModel, Progress
 from opcov.tracers.recording.recorders import ModelRecorder
 from opcov.tracers.recording.sites import explained
 
@@ -59,7 +59,12 @@ def trace_model(job: Job, notify: Callable[[Progress], None]) -> None:
         dtype = None if model.program else job.scope.dtype
         recorder = ModelRecorder(model, dtype)
     except OpcovError as error:
-        notify(Progress(error=shortened(str(error), 600), bad_input=job.is_named_by_user))
+        is_absent = isinstance(error, NoSuchModel) and job.target.is_optional
+        is_bad, why = (
+            job.is_named_by_user and not job.target.is_optional,
+            shortened(str(error), 600),
+        )
+        notify(Progress(error=why, bad_input=is_bad, is_left_out=is_absent))
         return
     except (Exception, SystemExit) as error:
         notify(Progress(error=f"the model could not be built: {explained(error)}"))
@@ -76,7 +81,6 @@ def library_versions() -> dict[str, str]:
 
 
 def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
-    model = recorder.model
     try:
         graph = recorder.record(MODES[mode])
     except OpcovError as error:
@@ -84,12 +88,13 @@ def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
     except (Exception, SystemExit) as error:
         whose = "the model fails on the CPU" if recorder.fails_alone(MODES[mode]) else _OWN_FAULT
         return Progress(mode, Recording(error=f"{whose}: {explained(error)}"))
-    return cut_into_cases(mode, graph, model, graphs)
+    return cut_into_cases(mode, graph, recorder.model, graphs)
 
 
 def cut_into_cases(mode: str, graph: Graph, model: Model, graphs: Path | None) -> Progress:
     try:
         with model.shortcuts:
+            graph.gaps += model.gaps
             recording = dedupe(graph, model.detail)
     except Exception as error:
         return Progress(mode, Recording(error=f"{_OWN_FAULT}: {one_line(error)}"))

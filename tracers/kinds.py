@@ -7,16 +7,20 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 
 from opcov.errors import OpcovError, suggestion
 from opcov.formats.files import find_python
 from opcov.formats.tracefile import read_trace
+from opcov.records.modes import GENERATE
 from opcov.records.options import Scope, Sources
 from opcov.records.traces import Trace
 from opcov.tracers.messages import OPINFO_MODULE, Job, Target
+from opcov.tracers.obstacles import with_obstacle
 from opcov.tracers.torchbench import suite
+from opcov.tracers.zoo import suite as zoo
 
 STARTER_FOLDER = Path(__file__).parent / "starter"
 Found = Sequence[Target | Trace]
@@ -67,12 +71,23 @@ class Library(TargetKind):
         self.name, self.usage, self.imports = name, usage, (slow_import,)
 
 
+class Transformers(Library):
+    def find(self, text: str, sources: Sources) -> Found:
+        """The model and, should it turn out to generate, its loop."""
+        plain = text.removesuffix(f".{GENERATE}")
+        model = Target(plain, self.name, plain.partition(":")[2])
+        loop = replace(model, name=f"{plain}.{GENERATE}", function=GENERATE)
+        return [model, replace(loop, is_optional=True)] if plain == text else [loop]
+
+
 _LIBRARIES = (
     Library(
         "torchvision", "torchvision:NAME|that architecture, with random weights", "torchvision"
     ),
     Library("timm", "timm:NAME|the same", "timm"),
-    Library("hf", "hf:ID|a transformers hub ID, folder or type", "transformers.modeling_utils"),
+    Transformers(
+        "hf", "hf:ID|a transformers hub ID, folder or type", "transformers.modeling_utils"
+    ),
 )
 _SLOW_IMPORTS = tuple(module for library in _LIBRARIES for module in library.imports)
 
@@ -168,6 +183,38 @@ class TorchBench(Starter):
         return suite.with_ledger_entry(trace, target)
 
 
+class Zoo(Starter):
+    name = zoo.NAME
+    usage = "zoo:LIBRARY.NAME|a bundled model, which runs live if its library is installed"
+    loader = "opcov.tracers.zoo.loader:load_zoo_model"
+    is_named_by_user = is_users_code = False
+
+    def find(self, text: str, sources: Sources) -> Found:
+        """A glob takes the stored calls. One name alone is built anew where its library is."""
+        traces = [each for each in super().find(text, sources) if isinstance(each, Trace)]
+        for line in zoo.other_versions(traces):
+            print(line, file=sys.stderr)
+        is_alone = traces[0].model.lower() == text.lower()
+        if is_alone and not traces[0].obstacle and zoo.installed_version(zoo.library_of(text)):
+            return [zoo.target_of(traces[0].model)]
+        return traces
+
+    def bundled(self) -> dict[str, Path]:
+        return zoo.bundled_files()
+
+    def preloads(self, target: Target) -> Iterable[str]:
+        library = zoo.library_of(target.name)
+        return (
+            zoo.builder_of(library),
+            self.loader.partition(":")[0],
+            *zoo.SHARED.get(library, ()),
+        )
+
+    def finished(self, trace: Trace, target: Target) -> Trace:
+        group = zoo.library_of(target.name) + f" {GENERATE}" * (target.function == GENERATE)
+        return with_obstacle(trace, group)
+
+
 class OpInfo(TargetKind):
     name = "opinfo"
     usage = "opinfo:GLOB|PyTorch's OpInfo samples, each entry as a model"
@@ -193,7 +240,7 @@ class OpInfo(TargetKind):
 
 
 # Those that are named as `KIND:REST`.
-PREFIXED = {kind.name: kind for kind in (Starter(), TorchBench(), OpInfo(), *_LIBRARIES)}
+PREFIXED = {kind.name: kind for kind in (Starter(), TorchBench(), Zoo(), OpInfo(), *_LIBRARIES)}
 _OTHERS = (
     PythonFile(),
     PythonModule(),
@@ -206,6 +253,7 @@ _OTHERS = (
 KINDS = {kind.name: kind for kind in _OTHERS} | PREFIXED
 
 
+@cache
 def bundled_files() -> dict[str, Path]:
     return {name: path for kind in KINDS.values() for name, path in kind.bundled().items()}
 

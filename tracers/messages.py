@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opcov.errors import encodable
-from opcov.records.modes import recordings_for
+from opcov.errors import OpcovError, encodable
+from opcov.records.modes import in_order, recording_of
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace
 
@@ -24,6 +24,8 @@ class Target:
     arguments: tuple[str, ...] = ()
     # What to say if there turns out to be nothing at the location.
     if_absent: str = field(default="", compare=False)
+    # Nobody named it, so it is left out if there is no such model.
+    is_optional: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", encodable(self.name))
@@ -44,7 +46,7 @@ class Job:
 
     @property
     def modes(self) -> tuple[str, ...]:
-        return recordings_for(self.scope.modes)
+        return in_order({recording_of(self.target.name, mode) for mode in self.scope.modes})
 
 
 @dataclass(frozen=True)
@@ -59,5 +61,10 @@ class Progress:
     # Without a mode, why there is no model. With one, why there is no graph.
     error: str | None = None
     bad_input: bool = False
+    is_left_out: bool = False
     # With the head: how to build the one module of a longer program that can run live.
     part: Job | None = None
+
+
+class NoSuchModel(OpcovError):
+    """As opposed to one that fails to build."""

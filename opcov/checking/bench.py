@@ -44,7 +44,7 @@ class Bench:
                 by_name[each.trace.model] = replace(each, key=key)
                 if key:
                     kept.keep(key, each.trace)
-        traced = [by_name[name_of(model)] for model in models]
+        traced = [by_name[name] for name in map(name_of, models) if name in by_name]
         if self.checkers and traced and all(each.bad_input for each in traced):
             raise OpcovError(traced[0].bad_input)
         self._await_backends()

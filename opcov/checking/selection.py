@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from opcov.errors import OpcovError
 from opcov.records.cases import Case
-from opcov.records.modes import MODES
+from opcov.records.modes import MODES, recording_of
 from opcov.records.names import base_name, without_overload
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace, Use
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def recording_for(trace: Trace, mode: str) -> Recording:
-    source = MODES[mode].recording
+    source = recording_of(trace.model, mode)
     absent = f"the trace has no {source} recording; trace the model again with --mode {source}"
     return trace.modes.get(source) or Recording(error=absent)
 

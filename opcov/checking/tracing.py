@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opcov.errors import OpcovError, encodable
-from opcov.records.modes import MODES
+from opcov.records.modes import MODES, recording_of
 from opcov.records.options import Scope, Sources
 from opcov.records.traces import Recording, Trace
 from opcov.records.wholes import Blueprint
@@ -38,7 +38,7 @@ class Traced:
     key: str | None = None
 
     def graph(self, mode: str) -> Path | str:
-        return self.graphs.get(MODES[mode].recording, _STORED)
+        return self.graphs.get(recording_of(self.trace.model, mode), _STORED)
 
 
 def refuse_bad_input(traced: Sequence[Traced]) -> None:
@@ -87,7 +87,8 @@ def each_traced(
                 try:
                     for done in Pool(server, limits).run(jobs, single_use=True):
                         advance()
-                        yield _assemble(done)
+                        if not (done.notes and done.notes[0].is_left_out):
+                            yield _assemble(done)
                 except StartError as error:
                     raise OpcovError(
                         f"The tracer did not start: {error}. Check that torch imports."

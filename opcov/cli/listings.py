@@ -1,17 +1,23 @@
 """The commands that list backends and models."""
 
+import fnmatch
+import re
+import textwrap
+
 from opcov.backends.descriptors import installed
 from opcov.checking.bench import bench
-from opcov.errors import OpcovError, printable
+from opcov.errors import OpcovError, printable, suggestion
 from opcov.formats.tracefile import read_trace
-from opcov.records.modes import DEFAULT_MODES
+from opcov.records.modes import in_order
 from opcov.records.options import Scope
-from opcov.records.traces import Trace
 from opcov.reports import ledger
 from opcov.results.summary import trace_row
 from opcov.runtime.environments import resolve_backend
 from opcov.runtime.resources import Resources
 from opcov.tracers.kinds import KINDS, bundled_files, matching
+from opcov.tracers.zoo import suite as zoo
+
+_WIDTH = 96
 
 
 def list_backends() -> None:
@@ -30,26 +36,26 @@ def _state(name: str) -> str:
 
 
 def list_matching(glob: str) -> None:
-    names = bundled_files()
-    print(*matching(glob if ":" in glob else f"*:{glob}", names, "bundled model"), sep="\n")
+    """A glob with no suite may leave out the library too."""
+    files = bundled_files()
+    short = {name: re.sub(r"^zoo:\w+\.|^\w+:", "", name) for name in files}
+    found = [n for n in files if fnmatch.fnmatch(short[n].lower(), glob.lower())]
+    found = found or [n for n in files if fnmatch.fnmatch(n.partition(":")[2], glob)]
+    if not (found or ":" in glob):
+        raise OpcovError(f"No bundled model matches {glob!r}.{suggestion(glob, short.values())}")
+    print(*found or matching(glob, files, "bundled model"), sep="\n")
 
 
 def list_models() -> None:
-    print(f"{'Bundled traces':<44} {'eager':>6} {'export':>6}  (distinct calls)")
-    traces = list(map(read_trace, bundled_files().values()))
-    for found in traces:
-        eager, exported = (len(found.modes[mode].uses) or "-" for mode in DEFAULT_MODES)
-        print(f"  {found.model:<42} {eager:>6} {exported:>6}  {_remark(found)}".rstrip())
-    print("", *ledger.totals(list(map(trace_row, traces))), sep="\n")
+    for kind in (kind for kind in KINDS.values() if kind.bundled()):
+        traces = [read_trace(path, with_shared=False) for path in kind.bundled().values()]
+        modes = in_order({m for t in traces for m, found in t.modes.items() if not found.error})
+        print(f"{kind.name}:*  {len(traces):,} models, recorded in {', '.join(modes)}")
+        totals = [*ledger.totals(list(map(trace_row, traces))), *zoo.other_versions(traces)]
+        for line in totals or textwrap.wrap(" ".join(kind.bundled()), _WIDTH):
+            print(f"  {line}")
+    print("`opcov models GLOB` lists names.")
     print("\nOther targets:")
     usages = (kind.usage for kind in KINDS.values() if kind.usage)
     for usage in (*usages, "trace.json, folder/|traces written by `opcov trace`"):
         print("  {:<27} {}".format(*usage.split("|")))
-
-
-def _remark(trace: Trace) -> str:
-    if trace.obstacle:
-        return f"not traced ({trace.obstacle.cause}). {trace.obstacle.way_out}"
-    if trace.group:
-        return "approximate config" * trace.approximate
-    return trace.notes[0]

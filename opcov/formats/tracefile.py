@@ -1,13 +1,19 @@
-"""The trace file: one model's cases as JSON, one case to a line."""
+"""The trace file: one model's cases as JSON, one case to a line.
+
+In format 3, which bundles use, a number stands in the place of each case. The cases lie in the
+folder `cases` beside the file, in parts, and many traces share them.
+"""
 
 import codecs
+import contextlib
 import dataclasses
 import functools
 import lzma
 import math
 import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -15,9 +21,11 @@ from opcov.errors import OpcovError, shortened
 from opcov.formats.files import write_atomically
 from opcov.records.cases import Case
 from opcov.records.modes import MODES
-from opcov.records.traces import Trace
+from opcov.records.traces import Site, Trace, Use
 
-FORMAT = 2
+FORMAT, SHARING = 2, 3
+# The cases in one part.
+PART = 256
 COMPRESSED = ".xz"
 MAX_FILE_BYTES = 256 << 20
 MAX_CASES = 200_000
@@ -34,19 +42,71 @@ class _Header(msgspec.Struct):
     format: int
 
 
-def read_trace(path: Path) -> Trace:
-    try:
+class _Shared(msgspec.Struct):
+    trace: msgspec.Raw
+    # By mode, the number, the count and the sites of each use.
+    uses: dict[str, list[tuple[Annotated[int, msgspec.Meta(ge=0)], int, tuple[Site, ...]]]]
+
+
+def read_trace(path: Path, with_shared: bool = True) -> Trace:
+    with _refusing(path):
         content = _content(path)
         version = msgspec.json.decode(content, type=_Header).format
-        if version > FORMAT:
+        if version > SHARING:
             raise OpcovError(
-                f"{path} has trace format {version}, and this opcov reads up to {FORMAT}. "
+                f"{path} has trace format {version}, and this opcov reads up to {SHARING}. "
                 "Upgrade opcov, or trace the model again."
             )
-        msgspec.json.decode(content, type=_strict(Trace))
-        trace = msgspec.json.decode(content, type=Trace)
+        shared = msgspec.json.decode(content, type=_Shared) if version == SHARING else None
+        trace: Trace = _decoded(shared.trace if shared else content, Trace)
         if unknown := trace.modes.keys() - MODES.keys():
             raise msgspec.ValidationError(f"there is no mode {min(unknown)!r}")
+        for case in (use.case for recording in trace.modes.values() for use in recording.uses):
+            _check_limits(case, path)
+        return _with_shared_cases(trace, shared, path.parent) if shared and with_shared else trace
+
+
+def _with_shared_cases(trace: Trace, shared: _Shared, folder: Path) -> Trace:
+    @functools.cache
+    def part(number: int) -> tuple[Use, ...]:
+        path = part_path(folder, number)
+        with _refusing(path):
+            return _read_part(path, path.stat().st_mtime_ns)
+
+    def use(number: int, count: int, sites: tuple[Site, ...]) -> Use:
+        if number % PART >= len(uses := part(number // PART)):
+            raise msgspec.ValidationError(f"there is no shared case {number}")
+        return Use(uses[number % PART].case, count, sites, uses[number % PART].ops)
+
+    modes = {
+        mode: dataclasses.replace(found, uses=tuple(use(*row) for row in shared.uses.get(mode, ())))
+        for mode, found in trace.modes.items()
+    }
+    return dataclasses.replace(trace, modes=modes)
+
+
+@functools.lru_cache(1024)
+def _read_part(path: Path, modified: int) -> tuple[Use, ...]:
+    """Traces get the very same cases, which so are decoded and hashed once."""
+    uses: tuple[Use, ...] = _decoded(_content(path), tuple[Use, ...])
+    for use in uses:
+        _check_limits(use.case, path)
+    return uses
+
+
+def part_path(folder: Path, number: int) -> Path:
+    return folder / "cases" / f"{number:03}.json{COMPRESSED}"
+
+
+def _decoded(content: Any, kind: Any) -> Any:
+    msgspec.json.decode(content, type=_strict(kind))
+    return msgspec.json.decode(content, type=kind)
+
+
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise OpcovError(f"Cannot read {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError, EOFError, lzma.LZMAError) as error:
@@ -54,9 +114,6 @@ def read_trace(path: Path) -> Trace:
             f"{path} is damaged or is not a trace ({shortened(str(error), 200)}). "
             "Write it again with `opcov trace`."
         ) from None
-    for case in (use.case for recording in trace.modes.values() for use in recording.uses):
-        _check_limits(case, path)
-    return trace
 
 
 def _content(path: Path) -> bytearray:
@@ -128,8 +185,25 @@ def _check_limits(case: Case, path: Path) -> None:
     )
 
 
-def write_trace(trace: Trace, path: Path) -> None:
-    content = msgspec.json.encode({"format": FORMAT, **_compact(trace)})
+def write_trace(trace: Trace, path: Path, number: Callable[[Use], int] | None = None) -> None:
+    """With `number`, the file refers to shared cases in place of holding its own."""
+    if number is None:
+        return _write({"format": FORMAT, **_compact(trace)}, path)
+    uses = {
+        mode: [(number(use), use.count, _compact(use.sites)) for use in found.uses]
+        for mode, found in trace.modes.items()
+    }
+    modes = {mode: dataclasses.replace(found, uses=()) for mode, found in trace.modes.items()}
+    rest = _compact(dataclasses.replace(trace, modes=modes))
+    return _write({"format": SHARING, "trace": rest, "uses": uses}, path)
+
+
+def write_part(uses: tuple[Use, ...], path: Path) -> None:
+    _write(_compact(uses), path)
+
+
+def _write(value: Any, path: Path) -> None:
+    content = msgspec.json.encode(value)
     content = content.replace(b'{"case":{', b'\n{"case":{') + b"\n"
     write_atomically(path, lzma.compress(content) if path.suffix == COMPRESSED else content)
 

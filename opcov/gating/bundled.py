@@ -63,13 +63,20 @@ def load(is_cached: bool) -> Calls:
 def _read(files: Mapping[str, Path]) -> Calls:
     calls, rows, numbers = Calls([], [], [], []), list[Row](), dict[bytes, int]()
     kinds = defaultdict(list)
+    # The traces of a bundle hold the very same objects. Keeping them keeps their addresses apart.
+    met: dict[int, tuple[Case, int]] = {}
     for model, path in files.items():
         for mode, recording in read_trace(path).modes.items():
             calls.made.append([])
             for use in recording.uses:
                 case = use.case
-                # Most calls are shared, and this is far quicker than a case's id.
-                number = numbers.setdefault(msgspec.msgpack.encode(case), len(rows))
+                if id(case) not in met:
+                    # Most calls are shared, and this is far quicker than a case's id.
+                    met[id(case)] = (
+                        case,
+                        numbers.setdefault(msgspec.msgpack.encode(case), len(rows)),
+                    )
+                number = met[id(case)][1]
                 if number == len(rows):
                     rows.append(Row(case, case.id, []))
                     aliased = (view.op for view in case.views if case.reader is not None)

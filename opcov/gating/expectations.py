@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from opcov.formats.baseline import Baseline
 from opcov.gating.changes import OK, Expected, by_id, by_op, by_outline
-from opcov.records.modes import MODES
+from opcov.records.modes import recording_of
 from opcov.records.traces import Recording
 from opcov.records.verdicts import State
 
@@ -43,7 +43,9 @@ class Expectations:
         pin = self._baseline.models.get(where[2])
         listed: Mapping[str, tuple[str, ...]] = pin.calls if pin else {}
         called = [
-            op for op in listed.get(MODES[where[1]].recording, ()) if ops is None or op in ops
+            op
+            for op in listed.get(recording_of(where[2], where[1]), ())
+            if ops is None or op in ops
         ]
         states |= {op: {OK} for op in called}
         for op, state in known.values():

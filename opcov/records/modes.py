@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from opcov.errors import OpcovError, suggestion
 
+# The last part of the name of a model's generation loop, and the function of its target.
+GENERATE = "generate"
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -33,8 +36,9 @@ def in_order(names: Collection[str]) -> tuple[str, ...]:
     return tuple(name for name in MODES if name in names)
 
 
-def recordings_for(names: Iterable[str]) -> tuple[str, ...]:
-    return in_order({MODES[name].recording for name in names})
+def recording_of(model: str, mode: str) -> str:
+    """Nobody compiles a generation loop, only its steps, so those are recorded apart."""
+    return mode if ":" in model and model.endswith(f".{GENERATE}") else MODES[mode].recording
 
 
 def program_modes(trains: bool) -> tuple[str, ...]:

@@ -137,6 +137,7 @@ class Ranked(Fault, InView):
     models_blocked: int
     models_unblocked: int
     models: tuple[str, ...]
+    families_blocked: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,18 +7,23 @@ from dataclasses import replace
 
 from opcov.errors import OpcovError, suggestion
 from opcov.records.run import Blocker, Fault, ModelRow, Ranked, RankedFallback, RunRecord, by_view
+from opcov.results.families import family_of, shares
 from opcov.results.hazards import hazard_order
 from opcov.results.ranking import rank
 
 
 def with_rankings(run: RunRecord, weights: Mapping[str, float]) -> RunRecord:
-    views = by_view(run.models).values()
+    """A model that `weights` leaves out has its share of its family's weight of 1."""
+    views = [
+        (models, shares(row.model for row in models if row.status != "untraced") | dict(weights))
+        for models in by_view(run.models).values()
+    ]
     return replace(
         run,
         weights=dict(weights),
-        ranking=tuple(row for models in views for row in _fix_order(models, weights)),
-        fallback_ranking=tuple(row for models in views for row in _fallback_order(models, weights)),
-        hazard_ranking=tuple(row for models in views for row in hazard_order(models, weights)),
+        ranking=tuple(row for view in views for row in _fix_order(*view)),
+        fallback_ranking=tuple(row for view in views for row in _fallback_order(*view)),
+        hazard_ranking=tuple(row for view in views for row in hazard_order(*view)),
     )
 
 
@@ -52,6 +57,7 @@ def _fix_order(models: Sequence[ModelRow], weights: Mapping[str, float]) -> Iter
             models_blocked=entry.models_blocked,
             models_unblocked=entry.models_unblocked,
             models=tuple(users[entry.blocker]),
+            families_blocked=len(set(map(family_of, users[entry.blocker]))),
         )
 
 

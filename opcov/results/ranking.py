@@ -75,7 +75,8 @@ def _best_bundle(
 
     def worth(bundle: frozenset[str]) -> tuple[float, int, int, list[str]]:
         inside = (need for member in bundle for need in by_member.get(member, ()) if need <= bundle)
-        completed = sum(waiting[need] for need in inside)
+        # Rounded, so that thirds of a family add up to a tie with a whole one.
+        completed = round(sum(waiting[need] for need in inside), 9)
         reach = sum(blocked[blocker] for blocker in bundle)
         return -completed / len(bundle), len(bundle), -reach, sorted(bundle)
 

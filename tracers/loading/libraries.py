@@ -8,14 +8,18 @@ from typing import Any
 import torch
 
 from opcov.errors import OpcovError, one_line, suggestion
+from opcov.records.modes import GENERATE
+from opcov.tracers.loading import generation
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.loading.weights import make_revealing
-from opcov.tracers.messages import Job
+from opcov.tracers.messages import Job, NoSuchModel
 
 _TOKENS = 16
 
 
 def load_library_model(job: Job) -> Model:
+    if job.target.function == GENERATE:
+        return _generation(job.target.location, job.scope.pretrained)
     return library_model(job.target.kind, job.target.location, job.scope.pretrained)
 
 
@@ -63,12 +67,26 @@ def _timm(name: str, pretrained: bool) -> Model:
     return Model(module, (torch.randn(1, *module.pretrained_cfg["input_size"]),))
 
 
-def _transformers(name: str, pretrained: bool) -> Model:
+def _generation(name: str, pretrained: bool) -> Model:
+    transformers = _library("transformers")
+    try:
+        config = _config(transformers, name, pretrained)
+    except OpcovError as error:
+        raise NoSuchModel(str(error)) from None
+    heads = config.architectures or [generation.head_of(config.model_type)[0]]
+    if not generation.can_generate(getattr(transformers, heads[0], None)):
+        raise NoSuchModel(f"hf:{name} does not generate. Leave out `.{GENERATE}`.")
+    model = _transformers(name, pretrained, heads[0])
+    model.module.eval()
+    return generation.generating(model if pretrained else make_revealing(model))
+
+
+def _transformers(name: str, pretrained: bool, head: str | None = None) -> Model:
     transformers = _library("transformers")
     config = _config(transformers, name, pretrained)
     # A cache object among the outputs would stop torch.export.
     config.use_cache = False
-    architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+    architecture = getattr(transformers, head or (config.architectures or ["AutoModel"])[0], None)
     architecture = architecture or transformers.AutoModel
     if pretrained:
         module = architecture.from_pretrained(name, config=config)

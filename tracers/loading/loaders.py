@@ -6,7 +6,7 @@ import importlib.util
 import logging.handlers
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ import torch
 from opcov.calls.arguments import constant
 from opcov.calls.nesting import reachable_tensors, with_tensors
 from opcov.errors import OpcovError, one_line, shortened, suggestion
+from opcov.records.modes import Mode
 from opcov.tracers.cases.maker import Detail
 from opcov.tracers.messages import Job, Target
 
@@ -41,6 +42,13 @@ class Model:
     no_graph: str | None = None
     # All that there is of a model that was saved after its export.
     program: torch.export.ExportedProgram | None = None
+    # Parts of it that its inputs do not reach.
+    gaps: tuple[str, ...] = ()
+    # For a model that is run in another form, or on other inputs, in some mode.
+    variant: "Callable[[Model, Mode], Model] | None" = None
+
+    def in_mode(self, mode: Mode) -> "Model":
+        return self.variant(self, mode) if self.variant else self
 
 
 def as_model(module: Any, args: Any, kwargs: Any = None) -> Model:

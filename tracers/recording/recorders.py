@@ -17,7 +17,7 @@ from opcov.tracers.recording.training import NO_GRADIENT
 
 class ModelRecorder:
     def __init__(self, model: Model, dtype: str | None) -> None:
-        self.model = model
+        self.model = self._built = model
         self._dtype = dtype
         cast(model.module, dtype)
         if any(map(torch.nn.parameter.is_lazy, reachable_tensors(model.module))):
@@ -28,7 +28,7 @@ class ModelRecorder:
         self._state = [(buffer, buffer.clone()) for buffer in buffers]
 
     def record(self, mode: Mode) -> Graph:
-        model = self.model
+        model = self.model = self._built.in_mode(mode)
         if model.program:
             if not mode.exports:
                 raise OpcovError("a .pt2 file holds only the exported graph")

@@ -1,34 +1,21 @@
 """Which models a checkout holds, and why one of them has no trace. Nothing here imports torch."""
 
 import importlib.util
-import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from opcov.errors import OpcovError
-from opcov.records.traces import Obstacle, Trace
+from opcov.records.traces import Trace
 from opcov.tracers.messages import Target
+from opcov.tracers.obstacles import Cause, with_obstacle
 
 NAME = "torchbench"
 PACKAGE = "torchbenchmark"
 GROUPS = ("models", "canary_models")
 _BUNDLE = Path(__file__).with_name("traces")
 _SUFFIX = ".json.xz"
-# The first row whose pattern is in the error gives its cause and way out.
-_CAUSES: tuple[tuple[Any, str, str], ...] = (
-    ("time", "gave no answer in", "Raise --trace-timeout."),
-    (
-        "memory",
-        "memory limit|want of memory|MemoryError|allocate memory",
-        "Raise --memory, or pass --workers 1.",
-    ),
-    (
-        "missing package",
-        "ModuleNotFoundError|ImportError|PackageNotFoundError|DistributionNotFound",
-        "Install the model's requirements for the interpreter that traces it.",
-    ),
+_CAUSES: tuple[Cause, ...] = (
     (
         "data",
         "huggingface|Hugging ?Face|from the Hub",
@@ -40,7 +27,6 @@ _CAUSES: tuple[tuple[Any, str, str], ...] = (
         "Run the model's install.py in the checkout, to fetch its data.",
     ),
     ("CUDA", "(?i)cuda|nvidia|nccl|gpu", "It needs a real GPU. Build it in a model file instead."),
-    ("other", "", "Build the model in a file of your own, and give that as the target."),
 )
 
 
@@ -87,24 +73,7 @@ def commit_of(root: Path) -> str:
 
 
 def with_ledger_entry(trace: Trace, target: Target) -> Trace:
-    """Add where a model came from and, if it has no recording, why. No local path is kept."""
+    """Add where a model came from and, if it has no recording, why."""
     folder = Path(target.location)
-    modes = {
-        mode: replace(found, error=found.error and _without_paths(found.error))
-        for mode, found in trace.modes.items()
-    }
-    errors = [recording.error for recording in modes.values() if recording.error]
-    obstacle = None
-    if len(errors) == len(modes):
-        cause, _, way_out = next(row for row in _CAUSES if re.search(row[1], errors[0]))
-        obstacle = Obstacle(cause, errors[0], way_out)
     versions = {NAME: commit_of(folder.parents[2]), **trace.versions}
-    return replace(
-        trace, modes=modes, versions=versions, group=folder.parent.name, obstacle=obstacle
-    )
-
-
-def _without_paths(text: str) -> str:
-    text = re.sub(rf"(?<![\w:/])/[^\s'\"]*/(?={PACKAGE}/)", "", text)
-    text = re.sub(r"(?<![\w:/])/[^\s'\"]*/site-packages/", "", text)
-    return re.sub(r"(?<![\w:/.])/(?:[^\s'\"/]+/)+", "", text)
+    return with_obstacle(replace(trace, versions=versions), folder.parent.name, _CAUSES)

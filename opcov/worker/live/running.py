@@ -75,7 +75,7 @@ class Runner:
         # The custom autograd Functions that its gradients pass through.
         self.functions: list[Any] = []
         backend.notify(Phase(self._route, patience=self._seconds))
-        self.subject = Subject(blueprint)
+        self.subject = Subject(blueprint, mode)
 
     def on_cpu(self, twist: Twist, calls: int, overlay: Any = None) -> Observed:
         self._backend.notify(Phase(self._route, patience=self._seconds))

@@ -13,6 +13,7 @@ import torch
 from opcov.backends.routes import Inputs
 from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError
+from opcov.records.modes import Mode
 from opcov.records.wholes import Blueprint
 from opcov.tracers.loading.loaders import Model, cast, fresh_inputs, seed_everything
 from opcov.tracers.recording.sites import explained
@@ -35,8 +36,8 @@ class BrokenRoute(Unavailable):
 
 
 class Subject:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, blueprint: Blueprint, mode: Mode) -> None:
+        self._blueprint, self._mode = blueprint, mode
         self._pristine = self._build()
         self._spare: Model | None = None
         self._is_copied = not blueprint.is_users_code
@@ -77,7 +78,7 @@ class Subject:
         job = self._blueprint.job
         seed_everything(0)
         try:
-            model: Model = pkgutil.resolve_name(job.loader)(job)
+            model: Model = pkgutil.resolve_name(job.loader)(job).in_mode(self._mode)
         except (Exception, SystemExit) as error:
             if isinstance(error, OpcovError) and not error.__cause__:
                 raise Unavailable(str(error)) from None

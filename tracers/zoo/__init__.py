@@ -1,0 +1,1 @@
+"""The architectures of transformers, timm and diffusers, small enough to bundle them all."""
