@@ -80,7 +80,8 @@ class Graph:
 
         Every run gets those constants before the step, and loses a slot after its last use.
         """
-        changed, expired = self.changed_bases(), defaultdict(list)
+        # On the CPU, moving a host tensor to the backend makes no copy that a write could go to.
+        changed, expired = self.changed_bases() | self.host, defaultdict(list)
         for slot, index in (last_uses or self.last_uses()).items():
             expired[index].append(slot)
         for index, step in enumerate(self.steps):

@@ -159,3 +159,9 @@ def test_made_up_weights_can_reveal_a_fault():
     assert module(inputs).std() > 0.5
     assert all(parameter.std() > 0 for parameter in module.parameters())
     assert not module.training
+
+
+def test_a_write_to_a_moved_counter_leaves_the_graph_as_it_was():
+    graph = graph_of(lambda x: x[torch.tensor([0]).to(x.device).add_(1)], torch.ones(2))
+    assert dedupe(graph) == dedupe(graph)
+    assert [graph.constants[slot].tolist() for slot in graph.host] == [[0]]
