@@ -71,7 +71,7 @@ def test_a_large_element_hides_no_small_one():
 
 
 def test_arguments_that_no_call_passes_are_tried_from_the_schema():
-    (case,) = {case.call.op: case for case in run_invent(InventJob(("aten.tril",)))}.values()
+    case, *_ = run_invent(InventJob(("aten.tril",)))
     backend = cpu_backend(tril=lambda op, x, k=0: op(x, abs(k)))
     varied = run_vary(VaryJob(case, "arguments"))
     wrong = {each.probe for each in varied if check_case(backend, each).causes}
