@@ -151,7 +151,7 @@ class LiveRun:
 
     def _novel_findings(self, log: Log) -> Iterator[Finding]:
         """The faults of calls that the model makes on the backend alone."""
-        for inner in log.novel:
+        for inner in (each for each in log.novel if base_name(each.lowering.op) not in _MOVES):
             with contextlib.suppress(Uncheckable, Unsupported):
                 verdict = check_trial(self._backend, as_trial(inner))
                 site = Site(source=log.sites[inner.lowering.id])
