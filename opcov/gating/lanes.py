@@ -21,6 +21,7 @@ _QUOTAS: dict[Variety, dict[str, int]] = {
     "values": {"float32": 6, "bfloat16": 2, "int64": 4, "bool": 2, "gradient": 2, "neighbour": 4},
     "arguments": {"float32": 4, "int64": 1},
     "gradient": {"float32": 12, "bfloat16": 1, "neighbour": 6},
+    "partials": {"gradient": 4},
     "dtypes": {"float32": 2},
     "lengths": {"float32": 2, "bfloat16": 1, "int64": 1},
 }
@@ -98,6 +99,9 @@ class Lane:
         self._vary("values", differing, Tier.VARIED)
         if order.variety in (None, "arguments", "dtypes"):
             self._vary("gradient", usable if order.variety is None else differing, Tier.VARIED)
+        # A gradient that is wrong on both builds must not hide those by the other arguments.
+        masked = [duel for duel in telling if duel.fails and len(duel.case.call.wrt) > 1]
+        self._vary("partials", [duel for duel in masked if not duel.case.hostile], Tier.VARIED)
         if order.variety is None:
             # A call of the op itself has a schema, which names every argument.
             direct = sorted(usable, key=lambda duel: duel.case.call.op.startswith("torch."))
@@ -118,7 +122,9 @@ class Lane:
             form = (variety, sort, repr(plain), size, *(len(t.shape) > 1 for t in case.tensors))
             if self._used[variety, sort] >= quota or 2 * taken[sort] >= quota:
                 continue
-            if form not in self._varied and not (variety != "values" and case.call.wrt):
+            if form not in self._varied and (
+                variety in ("values", "partials") or not case.call.wrt
+            ):
                 self._varied.add(form)
                 self._used[variety, sort] += 1
                 taken[sort] += 1

@@ -129,7 +129,7 @@ class ShrinkJob:
     cases: tuple[Case, ...]
 
 
-Variety = Literal["values", "arguments", "dtypes", "gradient", "lengths"]
+Variety = Literal["values", "arguments", "dtypes", "gradient", "partials", "lengths"]
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,11 @@ def _gradient(trial: Trial) -> Varied:
                 yield "", None, replace(found, call=replace(found.call, unread=trial.call.unread))
 
 
+def _partials(trial: Trial) -> Varied:
+    for slot in trial.call.wrt:
+        yield "", None, replace(trial, call=replace(trial.call, wrt=(slot,)))
+
+
 def _lengths(trial: Trial) -> Varied:
     for axes in list(variations.axis_groups(trial))[:_LONG_AXES]:
         where = f"{source.variable(axes[0][0])}.shape[{axes[0][1]}]"
@@ -134,6 +139,7 @@ _VARIETIES: dict[Variety, Callable[[Trial], Varied]] = {
     "arguments": _arguments,
     "dtypes": _dtypes,
     "gradient": _gradient,
+    "partials": _partials,
     "lengths": _lengths,
 }
 
