@@ -45,6 +45,9 @@ def explain(backend: Backend, job: ExplainJob) -> Explanation:
     try:
         return replace(write_scripts(backend.adapter, job.cause, subject), triggers=triggers)
     except Unsupported as error:
+        if job.search:
+            # Shrinking can leave indices out of range, which not every CPU kernel refuses.
+            return replace(explain(backend, replace(job, search=False)), triggers=triggers)
         return Explanation(triggers, obstacle=str(error))
 
 
