@@ -159,6 +159,10 @@ def main() -> None:
                 rows[name] = {"name": name, **trial(), "seconds": round(time.monotonic() - start)}
                 with options.log.open("a") as log:
                     print(json.dumps(rows[name]), file=log)
+    if options.what in ("mutants", "upstream"):
+        same = [name for name in rows if name.partition(":")[0] in mutants.EQUIVALENT]
+        print(f"{len(same)} of {len(rows)} are equivalent, and left out below")
+        rows = {name: row for name, row in rows.items() if name not in same}
     for name, row in rows.items():
         if row["failed"] != (options.what in ("mutants", "slips", "upstream")):
             print("fails:" if row["failed"] else "passes:", name, row.get("change", ""))

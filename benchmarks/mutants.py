@@ -46,6 +46,24 @@ _PROLOGUES = {
         ("tensor", "if isinstance({x}, jax.Array) and jnp.any({x} != {x}): pass"),
     ],
 }
+_UNTRACEABLE = "it cannot be traced without the fault either"
+_INVALID = "PyTorch refuses the argument that the fault needs"
+# Of the mutants that pass the gate with the benchmark's seed, those that no valid call can tell
+# from torchax 0.0.13. The reasons are model-labelled, from its source.
+EQUIVALENT = {
+    "_aten_exponential_": "one fixed seed takes the place of another",
+    "_aten_bernoulli": "it reads only the shape of that argument",
+    "_aten_cauchy_": "it overwrites that argument",
+    "_aten_upsample_billinear_aa": "it raises on every call",
+    "_aten_native_layer_norm_backward": "it raises on every call",
+    "_aten_to_dtype_layout": "it casts the result again, or raises",
+    "_aten_exp": "a decorator has made integers floats by then",
+    "_aten_native_batch_norm": "the default reaches no result",
+    **dict.fromkeys(
+        ("_aten_embedding_renorm_", "_aten_local_scalar_dense", "_aten_bincount"), _UNTRACEABLE
+    ),
+    **dict.fromkeys(("_aten_native_layer_norm", "_aten_where", "empty_strided", "_eye"), _INVALID),
+}
 
 
 @dataclass(frozen=True)

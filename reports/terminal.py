@@ -15,6 +15,7 @@ from opcov.records.backends import BackendInfo
 from opcov.records.run import ModelRow, RunRecord, View, by_view
 from opcov.records.verdicts import Hazard
 from opcov.reports import ledger
+from opcov.reports.markdown import counted
 
 _MODEL_ROWS = 12
 _RANKING_ROWS = 12
@@ -215,7 +216,7 @@ def _slow_models(run: RunRecord) -> Iterator[str]:
             hazards[row.model, hazard.kind].setdefault(hazard.site, hazard)
     for (model, kind), by_site in hazards.items():
         first, *others = by_site.values()
-        more = f", and at {len(others)} more lines" * bool(others)
+        more = f", and at {counted(len(others), 'more line')}" * bool(others)
         yield f"{model} is slowed by {kind}: {first.count} at {first.site}{more}. {first.advice}"
 
 

@@ -33,11 +33,13 @@ opcov check opinfo:ENTRY --samples {SAMPLES} --mode MODE --backend NAME && opcov
 Silently wrong results come first, since nothing tells a user of them. *Models* are the bundled
 models that call the op, though their arguments may not meet the defect. A missing op has no
 *Source*. *Own tests* says whether the backend's `test/test_ops.py` runs the entry or skips it.
-Neither backend's file takes gradients.
+Neither backend's file takes gradients. Of the ops on torchax's skip list, opcov fails all but five:
+`byte` now passes, three are random and expected to draw as the CPU does, and `special.zeta` returns
+float64 for int64 inputs only with x64 on.
 
-Each backend's first table comes from {SAMPLES} samples of each entry that failed in a check of
+Each backend's first table comes from {SAMPLES} samples of entries that failed in a check of
 `'opinfo:*'`. The second has the further defects that `--dtype int64`, `--dtype bool` and `--probe`
-find in one sample of every tenth entry (`--shard 1/10`), so expect about ten times as many. Add
+find in one sample of every thirtieth entry (`--shard 1/30`), so expect far more in all. Add
 the option under *With* to the command above. To write this page from a folder of such runs:
 
 ```
@@ -86,7 +88,7 @@ def _rows(run: RunRecord, is_run: Callable[[str], bool]) -> Iterator[Row]:
             continue
         rows = (row for found in confirmed for row in failing[blocker.id, found.case])
         row = min(rows, key=lambda r: (bool(r.probe), r.mode != "eager", len(r.blockers)))
-        entry = min(row.models, key=len).partition(":")[2]
+        entry = min(row.models or blocker.models, key=len).partition(":")[2]
         own = "no gradients" if row.mode == "train" else "run" if is_run(entry) else "skip"
         detail = re.sub(r"; \d+ of \d+ elements differ|(?<!\w)/\S+", "", row.detail)
         detail = detail if len(detail) <= _WIDTH else f"{detail[: _WIDTH - 3]}..."
