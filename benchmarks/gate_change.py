@@ -110,10 +110,13 @@ def upstream_trials(on: Stand, options: Any) -> Trials:
     files = [options.checkout / "test" / f"test_{name}.py" for name in ("ops", "core_aten_ops")]
 
     def failures(tree: dict[str, bytes], op: str) -> set[str]:
-        flags = ("-q", "-rf", "--tb=no", "-p", "no:cacheprovider", "--import-mode=importlib")
+        flags = ("-q", "--tb=no", "-p", "no:cacheprovider", "--import-mode=importlib")
         done = _python(tree, "-m", "pytest", *flags, *files, "-k", stem(op), path=files[0].parent)
         assert done.returncode in (0, 1, 5), done.stdout
-        return set(re.findall(r"(?m)^FAILED \S*?(::\S+)", done.stdout))
+        # torchax compares inside subtests, which pytest reports under a word of their own.
+        failing = set(re.findall(r"(?m)^(?:SUB)?FAILED.*?(::\S+)", done.stdout))
+        assert bool(failing) == (done.returncode == 1), done.stdout
+        return failing
 
     def trial(each: mutants.Mutant) -> Row:
         failing = failures(tree | {each.file: each.applied(tree[each.file])}, each.op)
