@@ -30,6 +30,11 @@ def _to_bool(move: Move) -> torch.Tensor:
     return torch.ops.aten.to.device(mask, mask.device, torch.bool)
 
 
+def _attend_from_a_padded_row(move: Move) -> torch.Tensor:
+    query, mask = move(IMAGE), move(torch.ones(8, 8, dtype=torch.bool).tril(-1))
+    return torch.nn.functional.scaled_dot_product_attention(query, query, query, mask)[0, 0, 0]
+
+
 FAILURES: dict[str, dict[str, Callable[[Move], Any]]] = {
     "torchax": {
         "torchvision.nms": lambda move: torchvision.ops.nms(move(BOXES), move(SCORES), 0.5),
@@ -43,6 +48,10 @@ FAILURES: dict[str, dict[str, Callable[[Move], Any]]] = {
         "aten._pad_packed_sequence": lambda move: rnn.pad_packed_sequence(
             rnn.PackedSequence(move(PACKED.data), PACKED.batch_sizes)
         )[0],
+        "aten._grouped_mm": lambda move: torch._grouped_mm(
+            move(IMAGE[0, 0]), move(IMAGE[0]), move(torch.tensor([3, 8], dtype=torch.int32))
+        ),
+        "aten.scaled_dot_product_attention": _attend_from_a_padded_row,
         "aten.to": _to_bool,
         "aten.min": lambda move: torch.ops.aten.min.other(move(MASK), move(1 - MASK)),
     },

@@ -61,7 +61,7 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, arguments, message):
     (tmp_path / "truncated.json").write_bytes(
         Starter().bundled()["starter:bert"].read_bytes()[:999]
     )
-    (tmp_path / "newer.json").write_text('{"format": 3, "models": 7}')
+    (tmp_path / "newer.json").write_text('{"format": 99, "models": 7}')
     done = opcov(*arguments, cwd=tmp_path, env={"OPCOV_ENV_DIR": str(tmp_path)})
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
@@ -124,7 +124,8 @@ def test_every_form_of_target_and_input(tmp_path):
     statuses = {(row["model"], row["mode"]): row["status"] for row in run["models"]}
     assert statuses.pop(("saved", "eager")) == "untraced"
     assert set(statuses.values()) == {"ready"}
-    names = ["by_module", "by_dict", "by_keyword", "saved", "hf:tiny", "timm:test_vit"]
+    names = ["by_module", "by_dict", "by_keyword", "saved"]
+    names += ["hf:tiny", "hf:tiny.generate", "timm:test_vit"]
     assert [trace["model"] for trace in run["traces"]] == names
     assert "random weights" in run["traces"][-1]["notes"][0]
 

@@ -54,7 +54,7 @@ def test_a_trace_saved_by_an_editor_reads_the_same(stored):
         (lambda text: b"", "damaged"),
         (lambda text: b"[" * 100_000, "damaged"),
         (lambda text: text.replace(b'"shape":[20', b'"shape":["20"'), "damaged"),
-        (lambda text: text.replace(b'"format":2', b'"format":3'), "Upgrade opcov"),
+        (lambda text: text.replace(b'"format":2', b'"format":99'), "Upgrade opcov"),
         (lambda text: text.replace(b'"shape":[20', b'"shape":[9999999999'), "limit"),
     ],
 )
@@ -126,4 +126,6 @@ def test_bundled_traces_are_portable_and_complete():
         assert (trace.model, eager.error, eager.gaps) == (name, None, ())
         uses = [use for recording in trace.modes.values() for use in recording.uses]
         assert not any(site.source.startswith("/") for use in uses for site in use.sites)
-        assert not any(use.case.unchecked for use in uses)
+        assert not any(use.case.unchecked for use in eager.uses)
+        # When it is exported, Mixtral calls a custom op of its library's.
+        assert all(u.case.call.op.startswith("transformers.") for u in uses if u.case.unchecked)
