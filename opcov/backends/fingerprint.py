@@ -65,6 +65,8 @@ class SourceTree:
         self.anchors: dict[str, str] = {}
 
     def parse(self) -> None:
+        if self._core or self._units:
+            return
         counts = Counter[str]()
         for path, content in self._contents.items():
             file = str(path.relative_to(self._root))

@@ -122,7 +122,10 @@ def digests(folder, source):
     tree = SourceTree(types.SimpleNamespace(__file__=folder / "package" / "__init__.py"), "ops")
     tree.parse()
     found = {name: tree.digest_of(f) for name, f in runpy.run_path(str(file))["TABLE"].items()}
-    return found | {"core": tree.core_digest()}
+    core = tree.core_digest()
+    tree.parse()
+    assert tree.core_digest() == core
+    return found | {"core": core}
 
 
 @pytest.mark.parametrize(
