@@ -147,6 +147,7 @@ def test_a_repro_and_its_test_turn_green_with_the_fix(runs, torchax_checkout, mo
     assert subprocess.run([sys.executable, "-m", "unittest", "test_it"]).returncode == 0
 
 
+@pytest.mark.long
 def test_the_workaround_cures_all_that_it_does_not_own_up_to(runs):
     run = runs["torchax"]
     blocked = [r for r in run["models"] if r["blockers"] and r["mode"] == "eager"]

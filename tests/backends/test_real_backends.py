@@ -144,6 +144,7 @@ def test_torch_xla_shares_memory_and_keeps_64_bits(files, tmp_path):
     assert run["by_key"]["unstable", "torch_xla", "eager"]["verdicts"]["imprecise"] == 1
 
 
+@pytest.mark.long
 def test_one_missing_op_does_not_hide_the_next_inside_a_composite(torchax_checkout, tmp_path):
     lowerings = torchax_checkout / "torchax" / "ops" / "jaten.py"
     source = re.sub(r"  torch.ops.aten.(sigmoid|tanh)_: .*\n", "", lowerings.read_text())
@@ -154,6 +155,7 @@ def test_one_missing_op_does_not_hide_the_next_inside_a_composite(torchax_checko
     assert blockers(run["models"][0]) == missing
 
 
+@pytest.mark.long
 def test_a_verdict_on_torch_xla_does_not_depend_on_other_models(tmp_path):
     bodies = {f"draws{n}": f"return x.new_empty({n}, 5).exponential_()" for n in (2, 3)}
     bodies["far_tail"] = "return torch.special.ndtr(x * 0.01 - 9)"

@@ -89,6 +89,7 @@ def test_torch_xla_compiles_and_differentiates(tmp_path):
     assert again["cases"]["run"] == 0
 
 
+@pytest.mark.long
 def test_opinfo_entries_and_models_in_bfloat16(tmp_path):
     model = write_model(tmp_path, "model", "return x.logcumsumexp(-1)")
     targets = (model, "opinfo:tanh", "opinfo:bitwise_and", "opinfo:nn.functional.ctc_loss")
@@ -108,6 +109,7 @@ def test_a_probe_finds_a_latent_fault_that_blocks_nothing(tmp_path):
     assert "saw it exit 1" in (tmp_path / "guides" / "model.md").read_text()
 
 
+@pytest.mark.long
 def test_coverage_puts_the_table_beside_the_evidence(tmp_path):
     calls = "x.tanh(), x.logcumsumexp(-1), x.clone().exp_(), torch.tensor([1], device=x.device)"
     model = write_model(tmp_path, "model", f"return {calls}")

@@ -103,6 +103,7 @@ def test_trace_then_check_with_awkward_names(tmp_path):
         assert next(csv.DictReader(table))["model"] == f"'{model.stem}"
 
 
+@pytest.mark.long
 def test_every_form_of_target_and_input(tmp_path):
     (tmp_path / "zoo").mkdir()
     header = "import torch\nM = torch.nn.Bilinear(2, 2, 1); X = torch.ones(1, 2)\n"
@@ -139,6 +140,7 @@ def test_resnet18_is_ready_on_torchax_and_torch_xla(tmp_path):
     ] * 2
 
 
+@pytest.mark.long
 def test_a_checkout_on_the_path_is_what_gets_checked(tmp_path, torchax_checkout):
     lowerings = torchax_checkout / "torchax" / "ops" / "jaten.py"
     lowerings.write_text(lowerings.read_text().replace("jax.nn.relu(self)", "jax.nn.relu6(self)"))

@@ -28,6 +28,11 @@ def _new_tril_(x, diagonal=0):
     raise NotImplementedError
   return x.copy_(x.tril(abs(diagonal)))
 """
+ROUND_ = """
+@op(torch.ops.aten.round_, is_jax_function=False)
+def _round_(x, **options):
+  return x.copy_(x.round(**options))
+"""
 
 
 def swap(package, file, old, new):
@@ -82,10 +87,10 @@ def test_each_kind_of_bad_edit_fails_with_its_op_and_line(torchax_checkout):
 
 def test_a_fix_and_a_rewrite_pass(torchax_checkout):
     package = torchax_checkout / "torchax"
-    swap(package, "ops/jaten.py", "return jnp.outer(a, b)", "return a[:, None] * b")
+    swap(package, "ops/jaten.py", "return jnp.arccos(self)", "return jnp.acos(self)")
     with (package / "ops" / "jaten.py").open("a") as file:
-        file.write("\n@op(torch.ops.aten._is_all_true)\ndef _all_true(x):\n  return jnp.all(x)\n")
+        file.write(ROUND_)
     done = opcov("gate", "--base", "HEAD", "--fail-untested", "--budget", 600, cwd=torchax_checkout)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.startswith("The gate passes: this change fixes aten._is_all_true, unblocks ")
-    assert "the change reaches aten._is_all_true, aten.outer." in done.stdout
+    assert done.stdout.startswith("The gate passes: this change fixes aten.round_, unblocks ")
+    assert "the change reaches aten.acos, aten.round_." in done.stdout

@@ -73,6 +73,7 @@ def test_from_a_first_baseline_to_a_regression_and_a_fix(tmp_path, torchax_check
     assert "aten.logcumsumexp error" in known and known.endswith("# Ours.")
 
 
+@pytest.mark.long
 def test_against_another_build(tmp_path, torchax_checkout):
     edit(torchax_checkout, WRONG_TANH + ADDED_EXP_)
     python = tmp_path / "python"

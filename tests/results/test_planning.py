@@ -34,6 +34,7 @@ def copy(stored, tmp_path):
     return shutil.copytree(stored, tmp_path / "copy")
 
 
+@pytest.mark.long
 def test_weights_change_the_order_but_not_the_counts(stored):
     run = Run.load(stored)
     assert run.ops.op[0] == "aten.exp_"

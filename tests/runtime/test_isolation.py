@@ -38,6 +38,7 @@ def run(tmp_path_factory):
     return check(folder / "out", *sorted(folder.glob("*.py")), *options, env=PLUGIN)
 
 
+@pytest.mark.long
 def test_an_abort_a_hang_and_a_memory_overrun_cost_one_case_each(run):
     row = run["by_key"]["fatal_ops", "faulty", "eager"]
     details = {

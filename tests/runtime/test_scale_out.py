@@ -46,6 +46,7 @@ def essence(run):
     return verdicts, run["models"], run["ranking"], run["cases"]
 
 
+@pytest.mark.long
 def test_shards_merge_into_the_whole_run(traces, local, tmp_path):
     for i in (1, 2):
         check(tmp_path / str(i), traces, *OPTIONS, "--shard", f"{i}/2", env=PLUGIN)

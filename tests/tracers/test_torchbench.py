@@ -81,6 +81,7 @@ def run(checkout, tmp_path_factory):
         }
 
 
+@pytest.mark.long
 def test_every_entry_is_traced_or_has_a_cause_and_a_way_out(run, checkout):
     assert {name: row["cause"] for name, row in run["ledger"].items()} == {
         **dict.fromkeys(("plain", "downloads", "wants_cuda", "large", "writes_beside"), ""),

@@ -86,6 +86,7 @@ def test_names_are_listed_and_suggested():
     assert "Did you mean 'mixtral'" in opcov("models", "mixtrall").stderr
 
 
+@pytest.mark.long
 def test_a_named_model_runs_live_and_a_hub_model_generates(tmp_path):
     sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 64, "eos_token_id": 2}
     (folder := tmp_path / "gpt").mkdir()

@@ -18,41 +18,63 @@ MORE = {
 }
 
 
+def on(model, backend, mode, *rest):
+    """The many eager programs on torch_xla are left to the long tests."""
+    marks = [pytest.mark.long] * ((backend, mode) == ("torch_xla", "eager"))
+    return pytest.param(model, backend, mode, *rest, marks=marks, id=f"{model}-{backend}-{mode}")
+
+
 @pytest.fixture(scope="module")
-def rows(tmp_path_factory):
-    folder, found = tmp_path_factory.mktemp("live"), {}
-    for backend, mode in dict.fromkeys((e["backend"], e["mode"]) for e in ENTRIES):
-        files = [
-            PROGRAMS / e["file"] for e in ENTRIES if (e["backend"], e["mode"]) == (backend, mode)
-        ]
-        if (backend, mode) == ("torchax", "eager"):
-            files += [write_model(folder, *pair) for pair in MORE.items()]
-        if (backend, mode) == ("torch_xla", "eager"):
-            files += [PROGRAMS / "tiny_causal_lm.py"]
-        out = folder / f"{backend}-{mode}"
-        found |= check(out, *files, "--backend", backend, "--mode", mode)["by_key"]
-    return found | {"folder": folder}
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("live")
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda e: f"{e['file']}-{e['backend']}-{e['mode']}")
-def test_the_main_route_decides(rows, entry):
-    row = rows[entry["file"].removesuffix(".py"), entry["backend"], entry["mode"]]
-    expected = ("ready", "passed") if entry["live"] == "ok" else ("blocked", "failed")
+@pytest.fixture(scope="module")
+def rows(folder):
+    class Rows(dict):
+        def __missing__(self, key):
+            _, backend, mode = key
+            files = [PROGRAMS / e["file"] for e in ENTRIES if (e["backend"], e["mode"]) == key[1:]]
+            if (backend, mode) == ("torchax", "eager"):
+                files += [write_model(folder, *pair) for pair in MORE.items()]
+                files += [PROGRAMS / "growing_decoder.py"]
+            if (backend, mode) == ("torch_xla", "eager"):
+                files += [PROGRAMS / "tiny_causal_lm.py"]
+            out = folder / f"{backend}-{mode}"
+            self.update(found := check(out, *files, "--backend", backend, "--mode", mode)["by_key"])
+            return found[key]
+
+    return Rows()
+
+
+@pytest.mark.parametrize(
+    ("model", "backend", "mode", "live"),
+    [on(e["file"].removesuffix(".py"), e["backend"], e["mode"], e["live"]) for e in ENTRIES],
+)
+def test_the_main_route_decides(rows, model, backend, mode, live):
+    row = rows[model, backend, mode]
+    expected = ("ready", "passed") if live == "ok" else ("blocked", "failed")
     assert (row["status"], row["live"][0]["result"], row["evidence"]) == (*expected, "live")
 
 
 @pytest.mark.parametrize(
     ("model", "backend", "mode", "line", "advice"),
     [
-        ("tied_vocabulary", "torch_xla", "train", "self.scores.weight =", "Re-tie `scores.weight`"),
-        ("tied_update", "torchax", "eager", "self.out.weight =", "Re-tie `out.weight`"),
-        ("weight_list_attr", "torchax", "eager", "self.ws =", "Register `ws`"),
-        ("format_loss", "torchax", "eager", "self.log =", ".item()"),
-        ("long_dtype_assert", "torchax", "eager", "assert", "jax_enable_x64"),
-        ("noisy_policy", "torchax", "jit", "randn_like", "Draw the noise outside"),
-        ("tr_function", "torchax", "train", "@staticmethod", "does not run it"),
-        ("tr_checkpoint", "torch_xla", "train", "checkpoint(", "own checkpoint"),
-        ("expert_load_counter", "torch_xla", "eager", "histc", "only on the backend"),
+        on(
+            "tied_vocabulary",
+            "torch_xla",
+            "train",
+            "self.scores.weight =",
+            "Re-tie `scores.weight`",
+        ),
+        on("tied_update", "torchax", "eager", "self.out.weight =", "Re-tie `out.weight`"),
+        on("weight_list_attr", "torchax", "eager", "self.ws =", "Register `ws`"),
+        on("format_loss", "torchax", "eager", "self.log =", ".item()"),
+        on("long_dtype_assert", "torchax", "eager", "assert", "jax_enable_x64"),
+        on("noisy_policy", "torchax", "jit", "randn_like", "Draw the noise outside"),
+        on("tr_function", "torchax", "train", "@staticmethod", "does not run it"),
+        on("tr_checkpoint", "torch_xla", "train", "checkpoint(", "own checkpoint"),
+        on("expert_load_counter", "torch_xla", "eager", "histc", "only on the backend"),
     ],
 )
 def test_a_program_blocker_says_where_and_what_to_change(rows, model, backend, mode, line, advice):
@@ -77,14 +99,15 @@ def test_calls_block_only_where_the_real_program_makes_them(rows, model, blocker
     assert {blocker["op"] for blocker in rows[model, "torchax", "eager"]["blockers"]} == blockers
 
 
-def test_another_route_is_reported_and_blocks_nothing(rows):
+def test_another_route_is_reported_and_blocks_nothing(rows, folder):
     row = rows["tr_checkpoint", "torchax", "train"]
     routes = [(route["route"], route["result"]) for route in row["live"]]
     assert routes == [("jax_value_and_grad", "passed"), ("loss.backward()", "failed")]
-    printed = " ".join(repr(Run.load(rows["folder"] / "torchax-train")).split())
+    printed = " ".join(repr(Run.load(folder / "torchax-train")).split())
     assert "tr_checkpoint through jax_value_and_grad, and not through loss.backward()" in printed
 
 
+@pytest.mark.long
 def test_without_the_library_the_model_is_replayed_and_the_command_is_given(rows):
     row = rows["tiny_causal_lm", "torch_xla", "eager"]
     assert (row["evidence"], row["live"][0]["result"]) == ("replay", "not_run")
@@ -93,11 +116,12 @@ def test_without_the_library_the_model_is_replayed_and_the_command_is_given(rows
 
 
 def test_a_growing_loop_has_hazards_and_a_plain_model_none(rows):
-    hazards = rows["growing_decoder", "torch_xla", "eager"]["hazards"]
+    hazards = rows["growing_decoder", "torchax", "eager"]["hazards"]
     assert {(h["kind"], h["count"]) for h in hazards} == {("host_read", 8), ("recompile", 8)}
-    assert rows["device_type_str", "torch_xla", "eager"]["hazards"] == []
+    assert rows["device_type_str", "torchax", "eager"]["hazards"] == []
 
 
+@pytest.mark.long
 def test_a_live_run_that_stops_midway_makes_a_model_incomplete(tmp_path):
     body = "import sys, time\ntime.sleep(600 * ('faulty_backend' in sys.modules))\nreturn x.sin()"
     options = ("--backend", "faulty", "--mode", "eager", "--trace-timeout", 8)
