@@ -1,31 +1,22 @@
-"""opcov beside today's way and beside the backend's own cost, on the same cores.
+"""opcov beside today's way, on the same cores, as the median of some runs.
 
-    python benchmarks/speed.py [--backend NAME]... [--eager-only]
+    python benchmarks/speed.py [--backend NAME]... [--runs 3] [MODEL]...
 
-(a) one process for each model builds it, runs it on the CPU and on the backend, and compares
-(b) opcov with an empty cache, tracing, whole-model checks and guides included
-(c) opcov with an empty cache, from stored traces
-(d) the same again, with the cache that (c) left
-(e) the time that the backend itself takes for the same cases, divided among the workers
+Today's way is a process for each model, which builds it, runs it on the CPU and on the backend, and
+compares. A cold check has an empty cache, and includes tracing, live runs and guides.
 """
 
 import argparse
-import contextlib
-import json
+import statistics
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from agreement import run_live
 from measuring import Cost, measured, opcov
 
-from opcov.checking.checker import cases_of, in_batches
-from opcov.checking.selection import as_checked
-from opcov.formats.tracefile import read_trace
-from opcov.records.options import Scope
 from opcov.runtime.environments import BackendSpec, resolve_backend
-from opcov.runtime.pool import Limits, Pool, Server
 from opcov.runtime.resources import Resources
 
 MODELS = """
@@ -34,56 +25,51 @@ MODELS = """
     timm:deit_tiny_distilled_patch16_224 timm:mobilevit_xxs timm:poolformer_s12
     hf:distilbert hf:electra hf:t5
 """
+MODEL_FILE = """
+import torch, torchvision
+
+def build():
+    torch.manual_seed(0)
+    model = torchvision.models.mobilenet_v3_small().eval()
+    model.classifier[1] = torch.nn.{layer}()
+    return model, (torch.randn(1, 3, 224, 224),)
+"""
+SCRIPTS, FILE, EDITED = "Whole-model scripts", "A model file, cold", "It again, one layer edited"
 
 
-def floor(backend: BackendSpec, traces: Path, modes: tuple[str, ...], scratch: Path) -> Cost:
-    scope, options = Scope(modes), Resources()
-    cases = cases_of(as_checked(read_trace(path), scope) for path in traces.glob("*.json"))
-    workers = options.worker_count()
-    variables = backend.environment() | {"PYTHONPATH": str(Path(__file__).parent)}
-    with measured() as cost, contextlib.closing(Server(scratch)) as server:
-        server.execute(
-            backend.python,
-            variables,
-            "floor:Floor",
-            backend.adapter,
-            backend.name,
-            scope.settings,
-        )
-        pool = Pool(server, Limits(workers, options.timeout, options.memory_bytes(workers)))
-        results = [done.result for done in pool.run(in_batches(cases.values(), {}, False))]
-    return replace(cost, seconds=sum(each for each in results if isinstance(each, float)) / workers)
-
-
-def compare(
-    backend: BackendSpec, models: list[str], all_modes: list[tuple[str, ...]], folder: Path
-) -> None:
+def one_round(backend: BackendSpec, models: list[str], traces: Path) -> Iterator[tuple[str, Cost]]:
     with measured() as today, ThreadPoolExecutor(Resources().worker_count()) as pool:
-        lives = list(pool.map(lambda model: run_live(backend, "eager", [model])[0][1], models))
-    print(f"\n{backend.name}: (a) {today}; {lives.count('right')} of {len(models)} run right")
-    for modes in all_modes:
-        options = ("--backend", backend.text, "--mode", ",".join(modes), "--out", folder / "out")
-        print(" and ".join(modes))
-        costs = {}
-        for name, targets, cache in (
-            ("b", models, "b"),
-            ("c", [folder / "traces"], "c"),
-            ("d", [folder / "traces"], "c"),
-        ):
-            with measured() as costs[name]:
-                done = opcov(
-                    "check",
-                    *targets,
-                    *options,
-                    "--json",
-                    OPCOV_CACHE_DIR=folder / f"{backend.name}{modes}{cache}",
-                )
-            run = json.loads(done.stdout)
-            ready = sum(row["status"] == "ready" for row in run["models"])
-            share = f"{costs[name].seconds / today.seconds:.2f} of (a)"
-            print(f"  ({name}) {costs[name]} = {share}; {ready} ready, {run['cases']}", flush=True)
-        least = floor(backend, folder / "traces", modes, folder)
-        print(f"  (e) {least}; (c) = {costs['c'].seconds / least.seconds:.2f} of (e)", flush=True)
+        list(pool.map(lambda model: run_live(backend, "eager", [model]), models))
+    yield SCRIPTS, today
+    with tempfile.TemporaryDirectory() as name:
+        folder, file = Path(name), Path(name, "model.py")
+
+        def check(cache: str, mode: str, *targets: object) -> Cost:
+            options = ("--backend", backend.text, "--mode", mode, "--out", folder / "out")
+            with measured() as cost:
+                opcov("check", *targets, *options, OPCOV_CACHE_DIR=folder / cache)
+            return cost
+
+        yield "Cold, eager", check("live", "eager", *models)
+        yield "The same models again", check("live", "eager", *models)
+        yield "Cold, default modes", check("default", "eager,export", *models)
+        yield "Cold, eager, from stored traces", check("stored", "eager", traces)
+        for row, layer in ((FILE, "Hardswish"), (EDITED, "GELU")):
+            file.write_text(MODEL_FILE.format(layer=layer))
+            yield row, check("file", "eager", file)
+
+
+def compare(backend: BackendSpec, models: list[str], traces: Path, runs: int) -> None:
+    rounds = [dict(one_round(backend, models, traces)) for _ in range(runs)]
+    print(backend.name)
+    for row in rounds[0]:
+        base = FILE if row in (FILE, EDITED) else SCRIPTS
+        ratio = statistics.median(each[row].seconds / each[base].seconds for each in rounds)
+        cost = Cost(
+            statistics.median(each[row].seconds for each in rounds),
+            max(each[row].peak_gib for each in rounds),
+        )
+        print(f"  {row}: {cost}, {ratio:.2f} of '{base}'", flush=True)
 
 
 def main() -> None:
@@ -92,20 +78,12 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="*", default=MODELS.split())
     parser.add_argument("--backend", action="append")
-    parser.add_argument("--eager-only", action="store_true")
+    parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    all_modes = [("eager",), ("eager", "export")][: 2 - arguments.eager_only]
-    with tempfile.TemporaryDirectory() as name:
-        opcov(
-            "trace",
-            *arguments.models,
-            "--mode",
-            ",".join(all_modes[-1]),
-            "--out",
-            Path(name, "traces"),
-        )
+    with tempfile.TemporaryDirectory() as traces:
+        opcov("trace", *arguments.models, "--mode", "eager", "--out", traces)
         for text in arguments.backend or ["torchax", "torch_xla"]:
-            compare(resolve_backend(text), arguments.models, all_modes, Path(name))
+            compare(resolve_backend(text), arguments.models, Path(traces), arguments.runs)
 
 
 if __name__ == "__main__":
