@@ -5,12 +5,16 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from helpers import check, opcov, write_model
 
 from opcov import OpcovError, Run
 from opcov.fixing.choosing import defects_named, failing_cases
 from opcov.formats.runfile import read_run
+from opcov.records.cases import Call
 from opcov.reports.layout import Layout
+from opcov.worker.explain.variations import resized
+from opcov.worker.trial import Trial
 
 BODY = """\
 pooled = F.adaptive_max_pool2d(x[None], (2, 2))
@@ -137,3 +141,12 @@ def test_a_run_without_guides_has_no_cases_to_go_by(run, tmp_path):
     bare = Layout(read_run(tmp_path))
     with pytest.raises(OpcovError, match="without --no-guides"):
         failing_cases(bare, bare.by_op["torchax", "aten.erfc_"])
+
+
+def test_a_shrunk_case_keeps_its_offsets_in_range():
+    tensors = torch.ones(24, 8), torch.ones(4, 8, 8), torch.tensor([0, 0, 9, 24], dtype=torch.int32)
+    call = Call("torch._grouped_mm", [{"tensor": slot} for slot in range(3)])
+    trial = Trial(call, dict(enumerate(tensors)))
+    assert resized(trial, [(0, 0)], 6).tensors[2].tolist() == [1, 3, 4, 6]
+    assert resized(trial, [(1, 0), (2, 0)], 2).tensors[2].tolist() == [12, 24]
+    assert resized(trial, [(1, 2)], 4).tensors[2].tolist() == [0, 0, 9, 24]

@@ -29,9 +29,12 @@ def _new_tril_(x, diagonal=0):
   return x.copy_(x.tril(abs(diagonal)))
 """
 ROUND_ = """
-@op(torch.ops.aten.round_, is_jax_function=False)
-def _round_(x, **options):
-  return x.copy_(x.round(**options))
+ops_registry.register_torch_dispatch_op(
+  torch.ops.aten.round_,
+  op_base.InplaceOp(torch.ops.aten.round),
+  is_jax_function=False,
+  is_view_op=True,
+)
 """
 
 

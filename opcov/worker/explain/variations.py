@@ -25,7 +25,22 @@ def resized(trial: Trial, axes: list[tuple[int, int]], size: int) -> Trial:
             tensors[slot] = tensor.new_ones((*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]))
         else:
             tensors[slot] = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    for slot, (other, axis) in _offsets(trial):
+        ends, total = tensors[slot], tensors[other].shape[axis]
+        if total != trial.tensors[other].shape[axis] or ends is not trial.tensors[slot]:
+            tensors[slot] = (torch.arange(1, len(ends) + 1) * total // len(ends)).to(ends.dtype)
     return replace(trial, tensors=tensors)
+
+
+def _offsets(trial: Trial) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each tensor of integers that rise to the size of an axis, and so cut it into groups."""
+    for slot, ends in trial.tensors.items():
+        is_list = ends.dtype in (torch.int32, torch.int64) and ends.dim() == 1 and len(ends) > 1
+        if is_list and ends[0] >= 0 and (ends.diff() >= 0).all():
+            for other, axis in axes_of(trial):
+                if other != slot and trial.tensors[other].shape[axis] == ends[-1] > 0:
+                    yield slot, (other, axis)
+                    break
 
 
 def axes_of(trial: Trial) -> list[tuple[int, int]]:
