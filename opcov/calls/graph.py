@@ -28,6 +28,8 @@ class Step:
     # The call's aten name, and the aten ops that it dispatches to on the CPU.
     ops: list[str] = field(default_factory=list)
     signature: str = ""
+    # Whether it needs values on the host: for its result, or for that result's shape.
+    reads: bool = False
     # Why the call cannot be repeated. What it made or changed enters the graph as constants.
     unchecked: str | None = None
     # The id of the case that stands for this step, and those for its write's other readers.

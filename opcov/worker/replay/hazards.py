@@ -10,8 +10,6 @@ from opcov.records.verdicts import Hazard
 
 _READ = "Keep the value on the device, or read it once at the end: each read cuts the graph."
 _RECOMPILE = "Pad to a fixed shape, or use a static cache: each new shape is compiled again."
-# Ops whose result is a Python value, or has a shape that the host must know.
-_READING = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal")
 # So many different calls of one op, by one line of one layer, are a loop that keeps changing.
 _CHANGING = 4
 
@@ -50,5 +48,4 @@ def _reads(graph: Graph, step: Step) -> bool:
     call = step.call
     if not set(call.inputs) - graph.host:
         return False
-    leaves = call.outputs == (None,) or base_name(call.op) in ("numpy", "tolist")
-    return leaves or any(op in _READING for op in step.ops)
+    return step.reads or call.outputs == (None,) or base_name(call.op) in ("numpy", "tolist")
