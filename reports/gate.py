@@ -46,7 +46,7 @@ class _Group:
 
 def listed(ops: Sequence[str], quote: Quote, most: int = _CALLS) -> str:
     ops = list(dict.fromkeys(ops))
-    more = f" and {len(ops) - most} more ops" if len(ops) > most else ""
+    more = f" and {len(ops) - most} more" if len(ops) > most else ""
     return ", ".join(map(quote, ops[:most])) + more
 
 

@@ -93,7 +93,7 @@ def _rest(found: Findings, quote: Quote) -> Iterator[str]:
         models = f", among them calls of {some(fix.models, quote)}" if fix.models else ""
         yield f"Fixed: {quote(fix.op)} in {_count(fix.cases, 'case')}{models}."
     if found.unblocked:
-        yield f"Unblocked, in one mode or more: {listed(found.unblocked, quote, _SHOWN)}."
+        yield f"Unblocked, in one mode or more: {listed(found.unblocked, quote)}."
     for each in found.untested:
         yield f"No case executed {quote(_stretch(each))}."
     if found.unreached:

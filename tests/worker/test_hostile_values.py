@@ -92,3 +92,13 @@ def test_a_traced_call_runs_in_integers_or_bools_wherever_pytorch_takes_them():
     assert outcome(torch.sum, "int64", **keeps_its_dtype) == "ok"
     assert outcome(torch.sum, "bool", **keeps_its_dtype) == "wrong"
     assert outcome(F.gelu, "int64") == "unchecked"
+
+
+def test_indices_are_made_negative_and_offsets_are_not():
+    def probes(function, *args):
+        return {each.probe for each in run_vary(VaryJob(cases_of(function, *args)[-1], "values"))}
+
+    ends = torch.tensor([1, 4], dtype=torch.int32)
+    assert "negative indices" in probes(lambda x, at: x[:, at], X, ends)
+    found = probes(torch._grouped_mm, torch.ones(4, 8), torch.ones(2, 8, 8), ends)
+    assert "NaN" in found and "negative indices" not in found

@@ -111,7 +111,9 @@ def variations(reference: Reference) -> Iterator[tuple[str, Hostility, Trial]]:
             yield text, hostility, _changed(trial, own, change)
             if len(own) > 1:
                 yield f"{text} in x{own[0]}", hostility, _changed(trial, own[:1], change)
-    if indices := [slot for slot in slots["integer"] if slot]:
+    # A negative offset means nothing, though a CPU kernel may slice by it.
+    has_offsets = any({"offs", "offsets"} & each.arguments.keys() for each in reference.dispatches)
+    if not has_offsets and (indices := [slot for slot in slots["integer"] if slot]):
         yield "negative indices", "mild", _changed(trial, indices, lambda t, _: t - t.max() - 1)
         if any(dispatch.arguments.get("accumulate") for dispatch in reference.dispatches):
             yield "repeated indices", "mild", _changed(trial, indices, lambda t, _: t * 0)
