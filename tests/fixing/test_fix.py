@@ -150,3 +150,12 @@ def test_a_shrunk_case_keeps_its_offsets_in_range():
     assert resized(trial, [(0, 0)], 6).tensors[2].tolist() == [1, 3, 4, 6]
     assert resized(trial, [(1, 0), (2, 0)], 2).tensors[2].tolist() == [12, 24]
     assert resized(trial, [(1, 2)], 4).tensors[2].tolist() == [0, 0, 9, 24]
+
+
+@pytest.mark.long
+def test_the_test_of_a_random_op_passes_once_it_is_fixed(tmp_path):
+    model = write_model(tmp_path, "draws", "return torch.empty_like(x).exponential_(2)")
+    run = check(tmp_path / "out", model, "--mode", "eager", "--no-whole-model", guides=True)
+    done = opcov("fix", "exponential_", "--run", run["folder"])
+    assert done.returncode == 0, done.stderr
+    assert "def test_exponential_matches_cpu" in done.stdout

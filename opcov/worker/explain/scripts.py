@@ -120,13 +120,18 @@ def _body(adapter: Adapter, dialect: Dialect, subject: Subject) -> list[str]:
     steps = (_gradient_steps if trial.call.vjp else _forward_steps)(dialect, subject)
     lines += ["", "def run(device):", *_indented([*moves, *steps]), ""]
 
-    runner = "run"
+    expected, observing = "run('cpu')", [f"    observed = run({dialect.device!r})"]
     if reference.rule.comparison == "distribution":
-        runner = "moments"
+        # The statistics are taken outside the backend's scope, which would take their ops too.
+        expected = "moments(sample('cpu'))"
+        observing = [f"    drawn = sample({dialect.device!r})", "observed = moments(drawn)"]
         is_heavy = any(dispatch.family in _HEAVY_TAILED for dispatch in reference.dispatches)
         lines += [
-            "def moments(device):",
-            f"    draws = torch.stack([run(device)[0].flatten()[:8] for _ in range({_DRAWS})])",
+            "def sample(device):",
+            f"    return [run(device)[0] for _ in range({_DRAWS})]",
+            "",
+            "def moments(results):",
+            "    draws = torch.stack([each.flatten()[:8] for each in results])",
             *["    draws = draws.atan()  # The tails are too heavy to average."] * is_heavy,
             "    return [draws.double().mean(0), draws.double().T.cov()]",
             "",
@@ -136,9 +141,9 @@ def _body(adapter: Adapter, dialect: Dialect, subject: Subject) -> list[str]:
     scopes = ", ".join(filter(None, (f"torch.{grad}()", dialect.scope)))
     return [
         *lines,
-        f"expected = {runner}('cpu')",
+        f"expected = {expected}",
         f"with {scopes}:",
-        f"    observed = {runner}({dialect.device!r})",
+        *observing,
         "for got, want in zip(observed, expected, strict=True):",
         *(f"    {line}" for line in _assertions(adapter, subject)),
     ]
