@@ -215,6 +215,18 @@ def test_random_ops_are_judged_by_their_distribution(draw, outcome):
     assert verdict.outcome == outcome
 
 
+@pytest.mark.parametrize(("training", "outcome"), [(False, "ok"), (True, "wrong")])
+def test_batch_norm_may_save_its_running_statistics_in_eval_mode(training, outcome):
+    def as_on_cuda(op, x, weight, bias, mean, variance, *rest):
+        return op(x, weight, bias, mean, variance, *rest)[0], mean.clone(), variance.rsqrt()
+
+    def normalise(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, training, 0.1, 1e-5)
+
+    verdict = verdict_of(normalise, X, X[0].clone(), X[1].exp(), native_batch_norm=as_on_cuda)
+    assert verdict.outcome == outcome
+
+
 def test_dropout_must_rescale():
     verdict = verdict_of(lambda x: F.dropout(x, 0.05, True), X, div_=lambda op, x, _: x)
     assert verdict.outcome == "wrong"

@@ -56,8 +56,11 @@ class Reference:
 
     def is_read(self, position: int) -> bool:
         """Whether the model uses the output at this position."""
-        unread = self.output_slots.get(position) in self.trial.call.unread
-        return self.result.outputs[position] is not None and not unread
+        call, output = self.trial.call, self.result.outputs[position]
+        # In eval mode its saved statistics are empty on the CPU, and filled on other devices.
+        if position and "batch_norm" in self.label and not call.vjp and output is not None:
+            output = output if output.numel() else None
+        return output is not None and self.output_slots.get(position) not in call.unread
 
     def values(self, result: Result) -> Values:
         """What is to be compared of a result whose structure is right, by name."""
