@@ -13,7 +13,7 @@ from opcov.calls.execute import run_on_cpu
 from opcov.calls.labels import label
 from opcov.calls.oplog import UNINITIALISED, OpLog, storage_of
 from opcov.worker.judge import canonical, rules
-from opcov.worker.trial import TO_DOUBLE, Result, Trial, densified, is_inexact
+from opcov.worker.trial import HALVES, TO_DOUBLE, Result, Trial, densified, is_inexact
 
 Values = dict[str, torch.Tensor]
 
@@ -57,9 +57,9 @@ class Reference:
     def is_read(self, position: int) -> bool:
         """Whether the model uses the output at this position."""
         call, output = self.trial.call, self.result.outputs[position]
-        # In eval mode its saved statistics are empty on the CPU, and filled on other devices.
+        # Its saved statistics differ by device: only the CPU's are empty in eval mode, or half.
         if position and "batch_norm" in self.label and not call.vjp and output is not None:
-            output = output if output.numel() else None
+            output = output if output.numel() and output.dtype not in HALVES else None
         return output is not None and self.output_slots.get(position) not in call.unread
 
     def values(self, result: Result) -> Values:
