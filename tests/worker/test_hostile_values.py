@@ -102,3 +102,8 @@ def test_indices_are_made_negative_and_offsets_are_not():
     assert "negative indices" in probes(lambda x, at: x[:, at], X, ends)
     found = probes(torch._grouped_mm, torch.ones(4, 8), torch.ones(2, 8, 8), ends)
     assert "NaN" in found and "negative indices" not in found
+
+
+def test_an_axis_is_not_lengthened_until_the_result_overflows():
+    case = cases_of(lambda x: x.cumprod(0), torch.full([5], 3.0))[-1]
+    assert {each.tensors[0].shape[0] for each in run_vary(VaryJob(case, "lengths"))} == {16, 64}

@@ -114,8 +114,15 @@ def _lengths(trial: Trial) -> Varied:
                 pair = {n: _lengthened(trial, axes, n) for n in (length // 4, length)}
                 for each in pair.values():
                     as_case(each)
+                # A long product may overflow, and where it does so is no part of an op's meaning.
+                if _overflows(pair[length]) and not _overflows(trial):
+                    continue
                 yield from ((f"a size of {n} in {where}", None, t) for n, t in pair.items())
                 break
+
+
+def _overflows(trial: Trial) -> bool:
+    return not all(tensor.isfinite().all() for tensor in tensors_in(trial.run()))
 
 
 def _lengthened(trial: Trial, axes: list[tuple[int, int]], length: int) -> Trial:
