@@ -92,6 +92,12 @@ class BackendChecker:
         self.rest()
         return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
 
+    def why_uncached(self) -> str | None:
+        """Every run is noted, since the next one is compared with it."""
+        info = self.describe()
+        why = self._cache.why_empty(f"{info.name} {info.python}")
+        return None if self.cached else why
+
     def knows_whole(self, key: str) -> bool:
         return all(self._whole(key, mode) for mode in self._scope.modes)
 

@@ -67,7 +67,7 @@ def run_gate(request: Request) -> bool:
             recorded = baseline.backends.get(info.name, {}).get(PLATFORM)
             way_out = ", or record the whole baseline again with --update"
             remembered.require_platform(info, recorded, "the baseline", way_out)
-        sides = [Side(checker, models, request.resources.cache) for checker in started.checkers]
+        sides = [Side(checker, models) for checker in started.checkers]
         other = sides.pop() if request.against else None
         result = compare_all(sides, other, models, kept, scope, is_recording=is_new and not other)
         result.stale_fails = not (request.allow_stale or request.against)

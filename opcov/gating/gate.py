@@ -2,11 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 
-from opcov.cache.store import Store
-from opcov.cache.verdicts import Cache
 from opcov.checking import selection
 from opcov.checking.checker import BackendChecker, cases_of
 from opcov.formats.baseline import PLATFORM, Baseline, Entry, Key
@@ -14,7 +11,6 @@ from opcov.gating import pins
 from opcov.gating.changes import OK, Change, compare
 from opcov.gating.expectations import Expectations
 from opcov.records.cases import Case
-from opcov.records.jobs import Survey, SurveyJob
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace, Use
 from opcov.records.verdicts import FAILURES, Verdict
@@ -64,7 +60,7 @@ class Models:
 class Side:
     """One backend's verdicts on the models."""
 
-    def __init__(self, checker: BackendChecker, models: Models, is_cached: bool) -> None:
+    def __init__(self, checker: BackendChecker, models: Models) -> None:
         self.checker = checker
         self.info = checker.describe()
         own = {"version": self.info.version, PLATFORM: self.info.platform}
@@ -74,14 +70,8 @@ class Side:
         self.cases |= {case.id: case for found in self._probes.values() for case in found}
         self.verdicts = checker.verdicts(self.cases.values())
         self._models = models
-        self.cache_note = self._why_uncached() if is_cached and not checker.cached else None
+        self.cache_note = checker.why_uncached()
         checker.rest()
-
-    def _why_uncached(self) -> str | None:
-        (done,) = self.checker.run([[SurveyJob()]])
-        with closing(Store()) as store:
-            survey = done.result if isinstance(done.result, Survey) else None
-            return Cache(store, survey).why_empty(f"{self.info.name} {self.info.python}")
 
     def cases_in(self, recording: Recording) -> Iterator[Case]:
         for use in recording.uses:
