@@ -1,4 +1,4 @@
-"""Compare opcov's hazard counts with torch_xla's own counters, on twenty small models.
+"""Compare opcov's hazard counts with torch_xla's own counters, on small models.
 
     python benchmarks/hazards.py
 
@@ -43,6 +43,16 @@ MODELS = {
     "growing_12": ("", "for _ in range(12):\n    x = torch.cat([x, self.fc(x[-1:])])" + _STOP),
     "moving_index": ("", "for i in range(7):\n    x = self.fc(x) + x[:, i : i + 1]" + _STOP),
     "growing_unread": ("", "for _ in range(6):\n    x = torch.cat([x, self.fc(x[-1:])])\nreturn x"),
+    "copied_state": (
+        "",
+        "for _ in range(8):\n    x = self.fc(x).tanh()\n    x.cpu()\nreturn x + 1",
+    ),
+    "moving_scale": ("", "return x * sum((self.fc(x) * (i + 2.5)).sum().item() for i in range(8))"),
+    "moving_column": ("", "return x * sum(x[:, i].abs().sum().item() for i in range(6))"),
+    "written_buffer": (
+        "",
+        "x = x.clone()\nfor i in range(7):\n    x[:, i] = self.fc(x)[:, 0]" + _STOP,
+    ),
 }
 _PLAIN = """
 import json, runpy, sys, torch, torch_xla, torch_xla.debug.metrics as metrics

@@ -80,6 +80,8 @@ class Adapter:
     narrows = False
     # Whether what a worker ran before can change a result, so that failures need a fresh one.
     order_matters = False
+    # Whether calls only build a graph, which is compiled once a value is read.
+    is_lazy = False
     # Entered around each call, inside `running`.
     overlay: AbstractContextManager[Any] = contextlib.nullcontext()
     # The kinds of cure that `curing` can try, best first.

@@ -27,6 +27,7 @@ _BOOKKEEPING = ("xla::_propagate_xla_data", "aten::_local_scalar_dense")
 class TorchXla(Adapter):
     # Its cache of compiled programs confuses some that differ only in shape, as for `exponential_`.
     order_matters = True
+    is_lazy = True
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)

@@ -51,7 +51,8 @@ def _check(backend: Backend, job: GraphJob) -> WholeModel:
 
 
 def _replayed(backend: Backend, graph: Graph, job: GraphJob) -> WholeModel:
+    hazards = tuple(hazards_of(graph, job.mode, backend.adapter.is_lazy))
     if isinstance(job.blueprint, Blueprint) and job.blueprint.is_part:
         # Several steps of training are not one function to compile or differentiate.
         job = replace(job, mode=replace(job.mode, compiles=False, differentiates=False))
-    return replace(check_whole_model(backend, graph, job), hazards=tuple(hazards_of(graph)))
+    return replace(check_whole_model(backend, graph, job), hazards=hazards)

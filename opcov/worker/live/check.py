@@ -167,13 +167,15 @@ class LiveRun:
         is_conclusive: bool = True,
     ) -> WholeModel:
         caveat = report.caveat and f"its values were not compared: {report.caveat}"
+        mode, is_lazy = self._job.mode, self._backend.adapter.is_lazy
+        hazards = hazards_of(self._graph, mode, is_lazy, lambda s: self._is_made(report.log, s))
         return WholeModel(
             "failed" if findings else "passed",
             caveat,
             findings,
             "live",
             (self._result(self._route, failure),),
-            tuple(hazards_of(self._graph, lambda step: self._is_made(report.log, step))),
+            tuple(hazards),
             excused=excused,
             is_conclusive=is_conclusive and not (caveat or report.failure),
         )

@@ -1,38 +1,113 @@
 """What in a model's own calls makes it slow on a backend that compiles."""
 
+import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from opcov.calls.graph import Graph, Step
+import torch
+
+from opcov.calls.graph import Graph, Step, lineage
+from opcov.records.modes import Mode
 from opcov.records.names import base_name
 from opcov.records.traces import Site
 from opcov.records.verdicts import Hazard
 
 _READ = "Keep the value on the device, or read it once at the end: each read cuts the graph."
-_RECOMPILE = "Pad to a fixed shape, or use a static cache: each new shape is compiled again."
-# So many different calls of one op, by one line of one layer, are a loop that keeps changing.
+_PAD = "Pad to a fixed shape, or use a static cache: each new shape or index is compiled again."
+_SYNC = (
+    "End each step with the backend's sync(): a read computes only its own value, so the next "
+    "step compiles all the steps before it again."
+)
+# So many different programs, from one line of one layer, are a loop that keeps changing.
 _CHANGING = 4
+_SHAPES = re.compile(r"\w+\[[\d, ]*\]")
+_FLOATS = re.compile(r"\d*\.\d+(e[+-]\d+)?|\d+e[+-]\d+")
+_COPIES = ("cpu", "to", "numpy", "tolist")
 
 
-def hazards_of(graph: Graph, is_made: Callable[[Step], bool] = bool) -> Iterator[Hazard]:
+def hazards_of(
+    graph: Graph, mode: Mode, is_lazy: bool, is_made: Callable[[Step], bool] = bool
+) -> Iterator[Hazard]:
+    steps = [step for step in graph.steps if step.unchecked is None and is_made(step)]
+    yield from _host_reads(graph, steps)
+    changing = _changing_line(graph, steps)
+    if not (is_lazy or mode.compiles):
+        yield from filter(None, [changing])
+        return
+    # Such a backend compiles whatever lies between two reads as one program.
+    site, count = _programs(graph, steps, keeps_history=not mode.compiles)
+    if count < _CHANGING:
+        return
+    if _programs(graph, steps, keeps_history=False)[1] < _CHANGING:
+        yield Hazard("recompile", count, site.source, _SYNC)
+    else:
+        yield Hazard("recompile", count, changing.site if changing else site.source, _PAD)
+
+
+def _host_reads(graph: Graph, steps: list[Step]) -> Iterator[Hazard]:
     reads, cutting, pending = Counter[str](), set[str](), set[str]()
-    by_line: dict[tuple[Site, str], list[Step]] = defaultdict(list)
-    for step in (step for step in graph.steps if step.unchecked is None and is_made(step)):
+    for step in steps:
         if _reads(graph, step):
             reads[step.site.source] += 1
             pending.add(step.site.source)
         elif pending:
             # A read at the very end cuts nothing.
             cutting, pending = cutting | pending, set()
-        by_line[step.site, step.call.op].append(step)
     for site, count in reads.most_common():
         yield from [Hazard("host_read", count, site, _READ)] * (site in cutting)
-    for steps in sorted(by_line.values(), key=lambda steps: -len({s.signature for s in steps})):
-        if len({step.signature for step in steps}) < _CHANGING:
+
+
+def _changing_line(graph: Graph, steps: list[Step]) -> Hazard | None:
+    """The line that makes the most programs, where each call is compiled by itself."""
+    by_line: dict[tuple[Site, str], list[Step]] = defaultdict(list)
+    for step in steps:
+        by_line[step.site, step.call.op].append(step)
+    for calls in sorted(by_line.values(), key=lambda calls: -len(set(map(_compiled, calls)))):
+        if len(set(map(_compiled, calls))) < _CHANGING:
             break
-        if (count := len({step.signature for step in _chained(graph, steps)})) >= _CHANGING:
-            yield Hazard("recompile", count, steps[0].site.source, _RECOMPILE)
-            break
+        if (count := len(set(map(_compiled, _chained(graph, calls))))) >= _CHANGING:
+            return Hazard("recompile", count, calls[0].site.source, _PAD)
+    return None
+
+
+def _programs(graph: Graph, steps: list[Step], keeps_history: bool) -> tuple[Site, int]:
+    """The read that needs the most different programs, and how many."""
+    parents = graph.parents()
+    # By tensor, a hash of the calls that have yet to run for it.
+    pending: dict[int | None, int] = {}
+    programs: dict[Site, set[int]] = defaultdict(set)
+    for step in steps:
+        inputs = [slot for given in step.call.inputs for slot in lineage(given, parents)]
+        history = tuple(map(pending.get, inputs))
+        program = hash((_compiled(step), history))
+        if not _reads(graph, step):
+            written = (lineage(slot, parents)[-1] for slot in step.writes)
+            pending |= dict.fromkeys({*step.call.outputs, *written} - {None}, program)
+            continue
+        if any(history):
+            programs[step.site].add(program)
+        if not keeps_history:
+            pending.clear()
+        elif base_name(step.call.op) in _COPIES:
+            pending.pop(step.call.inputs[0], None)
+    counts = ((site, len(found)) for site, found in programs.items())
+    return max(counts, key=lambda pair: pair[1], default=(Site(), 0))
+
+
+def _compiled(step: Step) -> str:
+    """What a program is compiled for. Operands and floats reach it as data, unlike indices."""
+    if step.ops and _takes_values(base_name(step.ops[0])):
+        return " ".join((step.call.op, *_SHAPES.findall(step.signature)))
+    return _FLOATS.sub("", step.signature)
+
+
+@functools.cache
+def _takes_values(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    is_filling = re.search("tensor|full|fill", name) is not None
+    return is_filling or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
 def _chained(graph: Graph, steps: list[Step]) -> list[Step]:
