@@ -165,3 +165,9 @@ def test_a_write_to_a_moved_counter_leaves_the_graph_as_it_was():
     graph = graph_of(lambda x: x[torch.tensor([0]).to(x.device).add_(1)], torch.ones(2))
     assert dedupe(graph) == dedupe(graph)
     assert [graph.constants[slot].tolist() for slot in graph.host] == [[0]]
+
+
+def test_an_observer_may_resize_its_integer_buffers():
+    quantization = torch.ao.quantization
+    fake = quantization.default_fused_per_channel_wt_fake_quant()
+    assert "torch.fused_moving_avg_obs_fake_quant" in ops(cases_of(fake, X))

@@ -182,5 +182,6 @@ def _index_digest(inputs: list[torch.Tensor]) -> int:
     digest = 0
     for tensor in inputs:
         if not (tensor.is_floating_point() or tensor.is_complex()):
-            digest = zlib.crc32(tensor.numpy().tobytes(), digest)
+            # A tensor that NumPy has seen can no longer be resized.
+            digest = zlib.crc32(tensor.clone().numpy().tobytes(), digest)
     return digest
