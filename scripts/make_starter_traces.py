@@ -43,7 +43,7 @@ def main(names: list[str]) -> None:
         if error := each.trace.modes["eager"].error:
             sys.exit(f"{name}: {error}")
         trace = replace(each.trace, notes=(descriptions[name], NOTE), group=None)
-        write_trace(trace, FOLDER / f"{name}.json")
+        write_trace(trace, FOLDER / f"{name}.json.xz")
 
 
 if __name__ == "__main__":

@@ -156,7 +156,8 @@ class Starter(TargetKind):
         return [read_trace(files[name]) for name in matching(text, files, "bundled trace")]
 
     def bundled(self) -> dict[str, Path]:
-        return {f"{self.name}:{path.stem}": path for path in sorted(STARTER_FOLDER.glob("*.json"))}
+        paths = sorted(STARTER_FOLDER.glob("*.json.xz"))
+        return {f"{self.name}:{path.name.removesuffix('.json.xz')}": path for path in paths}
 
 
 class TorchBench(Starter):
