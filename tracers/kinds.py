@@ -178,7 +178,9 @@ class TorchBench(Starter):
 
     def interpreter(self, sources: Sources) -> tuple[str, tuple[tuple[str, str], ...]]:
         python = find_python(sources.torchbench_python or sys.executable, "--torchbench-python")
-        return python, (("HF_HUB_OFFLINE", "1"),)
+        # Activations are taken off the heap, where autograd's small nodes would pin their holes.
+        heap = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=2097152"
+        return python, (("HF_HUB_OFFLINE", "1"), ("GLIBC_TUNABLES", heap))
 
     def finished(self, trace: Trace, target: Target) -> Trace:
         return suite.with_ledger_entry(trace, target)

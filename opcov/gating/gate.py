@@ -34,13 +34,17 @@ class Models:
             if scope.ops
             and any(selection.matches(op.partition("(")[0], scope.ops) for op in entry.state.causes)
         }
-        digests = {trace.model: pins.digest_of(trace) for trace in current}
-        self.same = {m for m, pin in baseline.models.items() if digests.get(m) == pin.digest}
+
+        def is_pinned(trace: Trace) -> bool:
+            pin = baseline.models.get(trace.model)
+            return pin is not None and pins.is_pinned(trace, pin, scope.modes)
+
+        self.same = {trace.model for trace in current if is_pinned(trace)}
         self.current = {trace.model: self._selected(trace) for trace in current}
         self.pinned = {model: self.current[model] for model in self.same} | {
             model: self._selected(trace)
             for model, trace in pinned.items()
-            if model not in self.same and pins.digest_of(trace) == baseline.models[model].digest
+            if model not in self.same and is_pinned(trace)
         }
 
     def _selected(self, trace: Trace) -> Trace:

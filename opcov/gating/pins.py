@@ -2,13 +2,16 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from opcov.errors import OpcovError
 from opcov.formats.baseline import Pin
 from opcov.formats.files import file_stem, prepare_folder
 from opcov.formats.tracefile import read_trace, write_trace
+from opcov.records.modes import recording_of
 from opcov.records.traces import Trace
 from opcov.tracers.kinds import bundled_files
 
@@ -20,6 +23,18 @@ def digest_of(trace: Trace) -> str:
         for mode, found in sorted(trace.modes.items())
     ]
     return hashlib.sha256(repr((trace.dtype, parts)).encode()).hexdigest()[:16]
+
+
+def is_pinned(trace: Trace, pin: Pin, modes: Iterable[str]) -> bool:
+    """A later release may add recordings to a bundled trace, which other modes do not read."""
+    unread = trace.modes.keys() - {recording_of(trace.model, mode) for mode in modes}
+    sizes = range(len(unread) * pin.bundled + 1)
+    return any(
+        digest_of(replace(trace, modes={m: r for m, r in trace.modes.items() if m not in added}))
+        == pin.digest
+        for size in sizes
+        for added in itertools.combinations(unread, size)
+    )
 
 
 def load(baseline: Path, pins: Mapping[str, Pin]) -> dict[str, Trace]:

@@ -9,6 +9,7 @@ from helpers import cases_of, opcov
 
 from opcov import OpcovError
 from opcov.formats.baseline import Baseline, Entry, Pin, read_baseline, with_remarks, write_baseline
+from opcov.gating import pins
 from opcov.gating.changes import Change, compare
 from opcov.gating.expectations import Expectations
 from opcov.gating.result import Result
@@ -17,6 +18,7 @@ from opcov.records.options import Scope
 from opcov.records.traces import Recording, Use
 from opcov.records.verdicts import FAILURES, Cause, Lowering, State, Verdict
 from opcov.reports.gate import as_junit, as_markdown
+from opcov.tracers import targets
 
 ODD_NAME = "a model # with, odd\ntext"
 BASELINE = Baseline(
@@ -144,3 +146,11 @@ def test_a_name_stays_text_in_markdown_and_junit():
     test = ElementTree.fromstring(as_junit(result)).find("testsuite/testcase")
     assert test.get("name") == "<b>`x`\\x1b"
     assert "]]>" in test.find("failure").text
+
+
+def test_a_released_pin_outlives_a_recording_that_was_added_to_its_trace():
+    (trace,) = targets.resolve(["torchbench:alexnet"])
+    released = Pin("5eedbca1ad89dc7e", bundled=True)
+    assert pins.digest_of(trace) != released.digest
+    assert pins.is_pinned(trace, released, ["eager", "jit"])
+    assert not pins.is_pinned(trace, released, ["eager", "train"])

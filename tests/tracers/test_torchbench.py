@@ -127,16 +127,28 @@ def test_the_bundle_accounts_for_the_suite():
     assert (len(models), len(traces)) == (104, 129)
     assert sum(not trace.modes["eager"].error for trace in models) >= 100
     assert sum(not trace.modes["export"].error for trace in models) >= 65
+    trained = [t for t in models if any(use.case.call.wrt for use in t.modes["train"].uses)]
+    assert len(trained) >= 90
     assert all(trace.obstacle or trace.modes["eager"].uses for trace in traces)
     assert len({trace.versions["torchbench"] for trace in traces}) == 1
     assert sum(path.stat().st_size for path in suite.bundled_files().values()) < 15e6
 
 
+def test_a_detector_trains_on_the_labels_of_the_suites_own_step():
+    (trace,) = targets.resolve(["torchbench:vision_maskrcnn"])
+    losses = {mode: {use.case.call.op for use in found.uses} for mode, found in trace.modes.items()}
+    assert "torch.nn.functional.smooth_l1_loss" in losses["train"] - losses["eager"]
+
+
 def test_bundled_models_on_torchax(tmp_path):
     run = check(
-        tmp_path, "torchbench:soft_actor_critic", "torchbench:lennard_jones", "--mode", "eager"
+        tmp_path,
+        "torchbench:soft_actor_critic",
+        "torchbench:lennard_jones",
+        "--mode",
+        "eager,train",
     )
     assert [[b["op"] for b in row["blockers"]] for row in run["models"]] == [
         ["aten._is_all_true"],
         [],
-    ]
+    ] * 2

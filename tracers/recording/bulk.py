@@ -72,6 +72,19 @@ class Repeats(TorchDispatchMode):
         return tree_map_only(torch.Tensor, torch.clone, self._results[key])
 
 
+class Unsaved(Repeats):
+    """Also keeps no activations for a backward pass, which recording does not run."""
+
+    def __enter__(self) -> "Unsaved":
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda none: none)
+        self._hooks.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._hooks.__exit__(*exception)
+
+
 def _work(name: str, args: Any) -> int:
     if name in _PRODUCTS:
         left, right = tensors_in(args)[-2:]

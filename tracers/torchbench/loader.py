@@ -1,6 +1,7 @@
 """Building one TorchBench model from a checkout, in the process that will trace it."""
 
 import contextlib
+import functools
 import importlib
 import re
 import tempfile
@@ -11,8 +12,10 @@ from typing import Any
 import torch
 
 from opcov.calls.arguments import BACKEND
+from opcov.errors import OpcovError
+from opcov.records.modes import Mode
 from opcov.tracers.cases.maker import Detail
-from opcov.tracers.loading.loaders import Model, as_model
+from opcov.tracers.loading.loaders import Model, as_model, cast
 from opcov.tracers.loading.weights import make_revealing
 from opcov.tracers.messages import Job
 from opcov.tracers.recording import bulk
@@ -46,14 +49,16 @@ def load_torchbench_model(job: Job) -> Model:
     recipe = recipe_for(source.name) or Recipe("")
     if recipe.cuda:
         helper.redirect_cuda()
+    name = f"{package}.{group}.{source.name}"
     with helper.building():
         if recipe.prepare:
             recipe.prepare(helper, root / package / group / source.name)
         if recipe.build:
             module, inputs = recipe.build(helper)
         else:
-            module, inputs = _from_suite(f"{package}.{group}.{source.name}", helper, recipe)
+            module, inputs = _from_suite(name, "eval", helper, recipe).get_module()
     model = as_model(module, inputs)
+    model.variant = functools.partial(_in_training, name, helper, recipe, job.scope.dtype)
     helper.fill(module)
     module.eval()
     if helper.on_cuda:
@@ -70,29 +75,68 @@ def load_torchbench_model(job: Job) -> Model:
         return make_revealing(model)
 
 
-def _from_suite(name: str, helper: Accommodations, recipe: Recipe) -> tuple[Any, Any]:
+class _Called(Exception):
+    """Carries a module and its arguments out of the suite's training step."""
+
+
+def _in_training(
+    name: str, helper: Accommodations, recipe: Recipe, dtype: str | None, model: Model, mode: Mode
+) -> Model:
+    if not mode.differentiates:
+        return model
+    if isinstance(model.shortcuts, bulk.Repeats) and not model.needs_grad:
+        model = replace(model, shortcuts=bulk.Unsaved())
+    if recipe.training_batch is None:
+        return model
+    module, args, kwargs = _training_call(name, helper, recipe)
+    if next(model.module.parameters(), None) is None:
+        # Quantizing has left it nothing to train.
+        cast(module, dtype)
+        model = replace(model, module=module)
+    return replace(model, args=args, kwargs=kwargs)
+
+
+def _training_call(name: str, helper: Accommodations, recipe: Recipe) -> tuple[Any, ...]:
+    def stop(*call: Any) -> None:
+        hook.remove()
+        raise _Called(*call)
+
+    try:
+        with helper.building():
+            built = _from_suite(name, "train", helper, recipe)
+            hook = built.get_module()[0].register_forward_pre_hook(stop, with_kwargs=True)
+            built.invoke()
+    except _Called as call:
+        return call.args
+    except NotImplementedError as error:
+        raise OpcovError(f"the suite does not train it: {error}") from None
+    raise OpcovError("the suite's training step does not call it")
+
+
+def _from_suite(name: str, test: str, helper: Accommodations, recipe: Recipe) -> Any:
     """Ask for the CPU, then for it under a name that models do not refuse, then for CUDA."""
     for device in () if helper.on_cuda else (_Cpu(BACKEND), str(BACKEND)):
         try:
-            return _instantiate(name, device, helper, recipe)
+            return _instantiate(name, test, device, helper, recipe)
         except (AssertionError, NotImplementedError, RuntimeError, ValueError) as error:
             if not _ABOUT_DEVICES.search(str(error)):
                 raise
     helper.redirect_cuda()
-    return _instantiate(name, "cuda", helper, recipe)
+    return _instantiate(name, test, "cuda", helper, recipe)
 
 
-def _instantiate(name: str, device: str, helper: Accommodations, recipe: Recipe) -> tuple[Any, Any]:
+def _instantiate(name: str, test: str, device: str, helper: Accommodations, recipe: Recipe) -> Any:
     suite_model = importlib.import_module(name).Model
-    usual = getattr(suite_model, "DEFAULT_EVAL_BSIZE", None) or 1
-    is_cut = usual > BATCH and getattr(suite_model, "ALLOW_CUSTOMIZE_BSIZE", True)
+    usual = getattr(suite_model, f"DEFAULT_{test.upper()}_BSIZE", None) or 1
+    batch = (test == "train" and recipe.training_batch) or BATCH
+    is_cut = usual > batch and getattr(suite_model, "ALLOW_CUSTOMIZE_BSIZE", True)
     # On CUDA, the suite would otherwise cast some models to float16.
     options = [*recipe.options, *("--precision", "fp32") * _has_precision(suite_model, device)]
     extra = {"extra_args": options} if options else {}
-    built = suite_model(test="eval", device=device, batch_size=BATCH if is_cut else None, **extra)
+    built = suite_model(test=test, device=device, batch_size=batch if is_cut else None, **extra)
     if is_cut:
-        helper.note(f"a batch of {BATCH} in place of {usual}")
-    return built.get_module()
+        helper.note(f"a batch of {batch} in place of {usual}")
+    return built
 
 
 def _has_precision(suite_model: type, device: str) -> bool:

@@ -32,6 +32,8 @@ class Recipe:
     options: tuple[str, ...] = ()
     cuda: bool = False
     needs_grad: bool = False
+    # Set where training needs what the suite's own training step has, such as labels.
+    training_batch: int | None = None
 
 
 def recipe_for(name: str) -> Recipe | None:
@@ -81,6 +83,8 @@ def _detectron2(helper: Accommodations, folder: Path) -> None:
     helper.wrap("detectron2.checkpoint", "DetectionCheckpointer.load", helper.no_weights)
     # It would hold the one category against COCO's eighty.
     helper.wrap("detectron2.data.catalog", "Metadata.__setattr__", _set_once)
+    # A training step logs to the storage that is open.
+    importlib.import_module("detectron2.utils.events").EventStorage().__enter__()
 
 
 def _set_once(original: Any, metadata: Any, key: str, value: Any) -> None:
@@ -253,18 +257,24 @@ _RECIPES = {
     "Background_Matting": Recipe(_DIRECT, build=_matting),
     "Super_SloMo": Recipe(_DIRECT, build=_slomo),
     "basic_gnn_*": Recipe("a shim for newer torch_geometric", _geometric),
-    "detectron2_maskrcnn": Recipe(_COCO, _detectron2),
+    "demucs": Recipe("", training_batch=4),
+    "detectron2_maskrcnn": Recipe(_COCO, _detectron2, training_batch=1),
     "detectron2_*": Recipe(
-        f"{_COCO}, at the suite's smaller size", _detectron2, options=("--resize", "448x608")
+        f"{_COCO}, at the suite's smaller size",
+        _detectron2,
+        options=("--resize", "448x608"),
+        training_batch=1,
     ),
     "doctr_*": Recipe("its weight loader is off", _doctr),
     "drq": Recipe(_SYNTHETIC, _drq),
     "fastNLP_Bert": Recipe("its weight loader is off", _fastnlp),
+    "hf_Reformer": Recipe("", training_batch=BATCH),
     "hf_clip": Recipe(_DIRECT, build=_hf_clip),
     "maml": Recipe("traced with gradients on, which it needs", needs_grad=True),
     "*maml_omniglot": Recipe(_SYNTHETIC, _omniglot),
     "moco": Recipe("one process, with no collectives", _one_process, cuda=True),
     "pytorch_stargan": Recipe(_DIRECT, build=_stargan),
+    "*_quantized_qat": Recipe("", training_batch=BATCH),
     "sam*": Recipe(_SYNTHETIC, _sam),
     "simple_gpt": Recipe(_DIRECT, build=_simple_gpt("simple_gpt", 1), cuda=True),
     "simple_gpt_tp_manual": Recipe(_DIRECT, build=_simple_gpt("simple_gpt_tp_manual"), cuda=True),
@@ -273,6 +283,6 @@ _RECIPES = {
     "tacotron2": Recipe("a synthetic batch of 40 tokens and 20 frames", _tacotron2),
     "timm_efficientdet": Recipe(_DIRECT, build=_efficientdet),
     "torch_multimodal_clip": Recipe(_DIRECT, build=_multimodal_clip),
-    "vision_maskrcnn": Recipe(_COCO, _coco),
+    "vision_maskrcnn": Recipe(_COCO, _coco, training_batch=1),
     "yolov3": Recipe(_SYNTHETIC, _yolo),
 }
