@@ -155,6 +155,14 @@ def test_one_missing_op_does_not_hide_the_next_inside_a_composite(torchax_checko
     assert blockers(run["models"][0]) == missing
 
 
+def test_a_lossy_transfer_is_one_blocker_and_not_one_for_each_call(tmp_path):
+    body = "z = torch.complex(x.double(), x.double().cos())\nreturn (z.repeat(2, 1) * z[0]).imag"
+    options = ("--backend", "torch_xla", "--mode", "eager", "--no-whole-model")
+    (row,) = check(tmp_path, write_model(tmp_path, "rotates", body), *options)["models"]
+    ops = {blocker["op"] for blocker in row["blockers"]}
+    assert "aten._to_copy" in ops and not ops & {"aten.repeat", "aten.mul"}
+
+
 @pytest.mark.long
 def test_a_verdict_on_torch_xla_does_not_depend_on_other_models(tmp_path):
     bodies = {f"draws{n}": f"return x.new_empty({n}, 5).exponential_()" for n in (2, 3)}

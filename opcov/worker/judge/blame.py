@@ -10,7 +10,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
-from opcov.backends.base import InnerCall
+from opcov.backends.base import Evidence, InnerCall
 from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
@@ -21,6 +21,7 @@ from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.reference import Reference
+from opcov.worker.judge.structure import same_values
 from opcov.worker.trial import Trial
 
 NARROWING_CURE = (
@@ -51,6 +52,9 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
         return cause(Lowering(NARROWING, label), f"{NARROWING_CURE}: ", NARROWING_ADVICE)
     if failure.attempt.in_setup and not trial.views:
         return cause(Lowering("transfer", "aten._to_copy", kind="placement"), "moving an input: ")
+    if failure.outcome == "wrong" and _moving_changes_an_input(backend, trial):
+        move = backend.adapter.implementation("torch.Tensor.to", "aten._to_copy", Evidence())
+        return cause(move, "moving an input to the backend and back changes it: ")
     if trial.host and not assess(backend, replace(trial, host=frozenset())).failed:
         scalars = all(trial.tensors[slot].dim() == 0 for slot in trial.host)
         advice = None if scalars or _TAKES_HOST_TENSORS.search(label) else _PLACEMENT_ADVICE
@@ -72,6 +76,13 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     if trial.call.jit and failure.outcome == "error":
         return tuple(replace(c, detail=f"it cannot be traced: {c.detail}") for c in causes)
     return causes
+
+
+def _moving_changes_an_input(backend: Backend, trial: Trial) -> bool:
+    moved = (tensor for slot, tensor in trial.tensors.items() if slot not in trial.host)
+    with contextlib.suppress(Exception):
+        return not all(same_values(t, backend.download(backend.adapter.upload(t))) for t in moved)
+    return False
 
 
 def _depends_on_data(reference: Reference) -> bool:
