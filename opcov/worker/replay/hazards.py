@@ -31,17 +31,17 @@ def hazards_of(
 ) -> Iterator[Hazard]:
     steps = [step for step in graph.steps if step.unchecked is None and is_made(step)]
     yield from _host_reads(graph, steps)
-    changing = _changing_line(graph, steps)
     if not (is_lazy or mode.compiles):
-        yield from filter(None, [changing])
+        yield from filter(None, [_changing_line(graph, steps)])
         return
     # Such a backend compiles whatever lies between two reads as one program.
     site, count = _programs(graph, steps, keeps_history=not mode.compiles)
     if count < _CHANGING:
         return
-    if _programs(graph, steps, keeps_history=False)[1] < _CHANGING:
+    if not mode.compiles and _programs(graph, steps, keeps_history=False)[1] < _CHANGING:
         yield Hazard("recompile", count, site.source, _SYNC)
     else:
+        changing = _changing_line(graph, steps)
         yield Hazard("recompile", count, changing.site if changing else site.source, _PAD)
 
 
