@@ -20,6 +20,7 @@ from opcov.records.traces import Trace
 from opcov.reports import ledger
 from opcov.results.summary import trace_row
 from opcov.runtime.resources import Resources
+from opcov.tracers.bundles import SUFFIX
 from opcov.tracers.kinds import bundled_files
 from opcov.tracers.zoo import suite
 from opcov.tracers.zoo.sharing import SharedCases
@@ -85,7 +86,7 @@ def main() -> None:
     }
     cases = SharedCases()
     traces = [cases.share(read_trace(path)) for _, path in sorted((paths | wanted).items())]
-    write_bundle({t.model.partition(":")[2] + suite.SUFFIX: t for t in traces}, arguments.out)
+    write_bundle({t.model.partition(":")[2] + SUFFIX: t for t in traces}, arguments.out)
     print(*ledger.totals(list(map(trace_row, traces))), sep="\n")
     new = {op: model for op, model in sorted(ops_of(traces).items()) if op not in known}
     print(f"New ops: {len(new)}", *(f"  {op}, in {model}" for op, model in new.items()), sep="\n")

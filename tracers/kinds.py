@@ -17,6 +17,7 @@ from opcov.formats.tracefile import read_trace
 from opcov.records.modes import GENERATE
 from opcov.records.options import Scope, Sources
 from opcov.records.traces import Trace
+from opcov.tracers import bundles
 from opcov.tracers.messages import OPINFO_MODULE, Job, Target
 from opcov.tracers.obstacles import with_obstacle
 from opcov.tracers.torchbench import suite
@@ -156,8 +157,7 @@ class Starter(TargetKind):
         return [read_trace(files[name]) for name in matching(text, files, "bundled trace")]
 
     def bundled(self) -> dict[str, Path]:
-        paths = sorted(STARTER_FOLDER.glob("*.json.xz"))
-        return {f"{self.name}:{path.name.removesuffix('.json.xz')}": path for path in paths}
+        return bundles.files_in(STARTER_FOLDER, self.name)
 
 
 class TorchBench(Starter):

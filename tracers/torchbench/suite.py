@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opcov.errors import OpcovError
 from opcov.records.traces import Trace
+from opcov.tracers import bundles
 from opcov.tracers.messages import Target
 from opcov.tracers.obstacles import Cause, with_obstacle
 
@@ -14,7 +15,6 @@ NAME = "torchbench"
 PACKAGE = "torchbenchmark"
 GROUPS = ("models", "canary_models")
 _BUNDLE = Path(__file__).with_name("traces")
-_SUFFIX = ".json.xz"
 _CAUSES: tuple[Cause, ...] = (
     (
         "data",
@@ -31,8 +31,7 @@ _CAUSES: tuple[Cause, ...] = (
 
 
 def bundled_files() -> dict[str, Path]:
-    paths = sorted(_BUNDLE.glob(f"*{_SUFFIX}"))
-    return {f"{NAME}:{path.name.removesuffix(_SUFFIX)}": path for path in paths}
+    return bundles.files_in(_BUNDLE, NAME)
 
 
 def find_checkout(given: Path | None) -> Path | None:

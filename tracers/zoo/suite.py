@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opcov.records.modes import GENERATE
 from opcov.records.traces import Trace
+from opcov.tracers import bundles
 from opcov.tracers.messages import Target
 
 NAME = "zoo"
@@ -20,12 +21,10 @@ SHARED = {
     )
 }
 BUNDLE = Path(__file__).with_name("traces")
-SUFFIX = ".json.xz"
 
 
 def bundled_files(folder: Path = BUNDLE) -> dict[str, Path]:
-    found = {f"{NAME}:{p.name.removesuffix(SUFFIX)}": p for p in folder.glob(f"*{SUFFIX}")}
-    return dict(sorted(found.items()))
+    return dict(sorted(bundles.files_in(folder, NAME).items()))
 
 
 def target_of(name: str) -> Target:
