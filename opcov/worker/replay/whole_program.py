@@ -29,6 +29,7 @@ from opcov.worker.judge.differentiation import DERIVATIVE, KINK
 from opcov.worker.judge.verdicts import check_gradient
 from opcov.worker.replay.drifting import GRADIENT_SLACK, NEGLIGIBLE, drift, with_noise
 from opcov.worker.replay.lockstep import Plan
+from opcov.worker.replay.repeats import repeated_steps
 from opcov.worker.trial import Trial
 
 
@@ -82,9 +83,7 @@ class _Check:
         program = _Cutter(self._graph, self._plan, self.cut, self._mode, self._devices()).build()
         if not program.makers or (self._mode.differentiates and not program.trained):
             return None
-        generator = torch.Generator().manual_seed(0)
         plain = self._on_cpu(program, program.inputs)
-        noisy = self._on_cpu(program, [with_noise(t, generator) for t in program.inputs])
         run = self._route(program)
         adapter, name = self._backend.adapter, self._name()
         self._backend.announce(Lowering(f"program:{name}", name))
@@ -100,6 +99,10 @@ class _Check:
             return self._raised(error, evidence)
         finally:
             self._backend.announce(None)
+        if not self._compare(program, plain, plain, observed):
+            return None
+        generator = torch.Generator().manual_seed(0)
+        noisy = self._on_cpu(program, [with_noise(t, generator) for t in program.inputs])
         return self._compare(program, plain, noisy, observed)
 
     def _devices(self) -> Devices:
@@ -125,6 +128,8 @@ class _Check:
         try:
             with torch.no_grad():
                 exported = torch.export.export(module, tuple(program.inputs), strict=False)
+                # PyTorch would write code that guards their shapes, and nobody would run it.
+                exported.example_inputs = None
                 run = adapter.exported(exported)
         except Exception as error:
             raise Uncheckable(f"PyTorch could not prepare it: {one_line(error, 160)}") from None
@@ -181,8 +186,14 @@ class _Cutter:
 
     def build(self) -> _Program:
         graph = self._graph
-        for index, step, constants in graph.walk(self._values):
-            for slot in (*constants, *self._plan.resent.get(index, ())):
+        # A compiler fuses across layers, and a gradient passes through all of them.
+        repeats = repeated_steps(graph) if self._mode.exports else ()
+        for index, step, _ in graph.walk(self._values):
+            if index in repeats:
+                self._leave_out(index, step)
+                continue
+            absent = [slot for slot in step.call.inputs if slot not in self._builders[0].nodes]
+            for slot in (*absent, *self._plan.resent.get(index, ())):
                 self._take(slot, index)
             if step.unchecked is None:
                 self._advance(index, step)
@@ -194,6 +205,13 @@ class _Cutter:
         )
         makers = [index for index, _ in self._outputs]
         return _Program(on_cpu, on_backend, self._inputs, self._host, self._trained, makers)
+
+    def _leave_out(self, index: int, step: Step) -> None:
+        self._expose(step.call.inputs)
+        for slot in step.call.inputs:
+            self._makers.pop(slot, None)
+        if step.unchecked is None:
+            run_on_cpu(step.call, self._values, index)
 
     def _advance(self, index: int, step: Step) -> None:
         call, log = step.call, OpLog()
