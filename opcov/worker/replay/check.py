@@ -8,7 +8,7 @@ from opcov.records.verdicts import Basis, Finding, Result, RouteResult, WholeMod
 from opcov.records.wholes import GraphJob
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
-from opcov.worker.replay.freerun import FreeRun
+from opcov.worker.replay.freerun import run_freely
 from opcov.worker.replay.lockstep import LockStep, Plan
 from opcov.worker.replay.whole_program import check_as_program, gradient_findings
 
@@ -21,7 +21,7 @@ def check_whole_model(backend: Backend, graph: Graph, job: GraphJob) -> WholeMod
     findings, interruption = lock_step.findings, None
     try:
         lock_step.run()
-        if drift := FreeRun(backend, graph, lock_step.plan).run():
+        if drift := run_freely(backend, graph, lock_step.plan):
             findings.append(drift)
         elif job.mode.compiles or job.mode.differentiates:
             findings += check_as_program(backend, graph, lock_step.plan, job.mode)

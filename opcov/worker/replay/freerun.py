@@ -1,7 +1,7 @@
 """Running a whole Graph on the backend with nothing adopted, so that errors can add up or fuse.
 
-Two CPU runs go alongside: a plain one, and one with rounding noise added after each call, which
-shows how much this model amplifies honest differences.
+A plain CPU run goes alongside. If they differ, so does one with rounding noise added after each
+call, which shows how much this model amplifies honest differences.
 """
 
 import contextlib
@@ -27,13 +27,22 @@ class _Diverged(Exception):
         self.index, self.outcome, self.detail = index, outcome, detail
 
 
-class FreeRun:
-    def __init__(self, backend: Backend, graph: Graph, plan: Plan) -> None:
+def run_freely(backend: Backend, graph: Graph, plan: Plan) -> Finding | None:
+    # Noise only ever widens the tolerance, and doubles the CPU's work.
+    first = _FreeRun(backend, graph, plan, is_noisy=False).run()
+    if first and first.cause.verdict == "wrong":
+        return _FreeRun(backend, graph, plan, is_noisy=True).run()
+    return first
+
+
+class _FreeRun:
+    def __init__(self, backend: Backend, graph: Graph, plan: Plan, is_noisy: bool) -> None:
         self._backend = backend
         self._graph = graph
         self._plan = plan
         self._plain: dict[int, torch.Tensor] = {}
-        self._noisy: dict[int, torch.Tensor] = {}
+        self._is_noisy = is_noisy
+        self._noisy = {} if is_noisy else self._plain
         self._device: dict[int, torch.Tensor] = {}
         self._makers: dict[int, int] = {}
         self._generator = torch.Generator().manual_seed(0)
@@ -41,8 +50,9 @@ class FreeRun:
 
     def run(self) -> Finding | None:
         graph = self._graph
+        runs = (self._plain, self._device, *[self._noisy] * self._is_noisy)
         try:
-            for index, step, constants in graph.walk(self._plain, self._noisy, self._device):
+            for index, step, constants in graph.walk(*runs):
                 for slot in (*constants, *self._plan.resent.get(index, ())):
                     self._send(slot)
                 if step.unchecked is None:
@@ -62,26 +72,31 @@ class FreeRun:
         made = [
             s for s in dict.fromkeys((*call.outputs, *step.writes, *step.reshapes)) if s is not None
         ]
+        if self._is_noisy:
+            self._advance_noisy(index, step, made)
         if pinned:
             self._pin(index, step, made)
             return
-        run_on_cpu(call, self._noisy, index)
-        if index in self._plan.rounding:
-            for slot in (s for s in made if s not in call.inputs or s in step.writes):
-                self._noisy[slot].copy_(with_noise(self._noisy[slot], self._generator))
         self._has_doubles |= any(self._plain[slot].dtype in _DOUBLES for slot in made)
         self._makers.update(dict.fromkeys(made, index))
         with self._answering(index):
             self._backend.call(call, self._device, index)
 
-    def _pin(self, index: int, step: Step, made: list[int]) -> None:
-        if step.views or step.reshapes:
-            run_on_cpu(step.call, self._noisy, index)
+    def _advance_noisy(self, index: int, step: Step, made: list[int]) -> None:
+        noisy, pinned = self._noisy, index in self._plan.pinned
+        if not pinned or step.views or step.reshapes:
+            run_on_cpu(step.call, noisy, index)
         for slot in made:
-            if slot in step.writes:
-                self._noisy[slot].copy_(self._plain[slot])
-            elif slot not in self._noisy:
-                self._noisy[slot] = self._plain[slot].clone()
+            is_written = slot in step.writes
+            if pinned and is_written:
+                noisy[slot].copy_(self._plain[slot])
+            elif pinned and slot not in noisy:
+                noisy[slot] = self._plain[slot].clone()
+            elif index in self._plan.rounding and (is_written or slot not in step.call.inputs):
+                noisy[slot].copy_(with_noise(noisy[slot], self._generator))
+
+    def _pin(self, index: int, step: Step, made: list[int]) -> None:
+        for slot in made:
             self._makers.pop(slot, None)
             if slot in step.writes and index not in self._plan.detoured:
                 self._overwrite(index, slot)
