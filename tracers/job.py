@@ -1,12 +1,10 @@
 """Tracing one model, inside a process of its own."""
 
-import contextlib
-import importlib
 import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -32,14 +30,10 @@ _LIBRARY_NAMES = (
 
 
 class Tracer:
-    """Serves tracing jobs. Modules in `preload` are imported here, not in each model's process."""
+    """Serves tracing jobs."""
 
-    def __init__(self, preload: Sequence[str] = (), model: Model | None = None) -> None:
+    def __init__(self, model: Model | None = None) -> None:
         handed.extend(filter(None, [model]))
-        for name in preload:
-            # A model that needs it will fail to import it, and say so.
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
 
     def start(self) -> None:
         # One thread gives the same floats whatever the core count, and is safe after a fork.

@@ -1,6 +1,6 @@
 """One command's backends, which start while its models are traced."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,10 +62,16 @@ class Bench:
     def _traced(
         self, models: Models, sources: Sources, make_tracer: Callable[[], Handler] | None
     ) -> Iterator[Traced]:
-        if sum(isinstance(model, Target) for model in models) > self.resources.worker_count():
-            # Tracing will take a while, so first find out whether it is for nothing.
-            self._await_backends()
-        return each_traced(models, self.scope, sources, self.resources, self.scratch, make_tracer)
+        def meanwhile(libraries: Collection[str]) -> None:
+            if sum(isinstance(model, Target) for model in models) > self.resources.worker_count():
+                # Tracing will take a while, so first find out whether it is for nothing.
+                self._await_backends()
+            for checker in self.checkers if self.scope.whole_model and libraries else ():
+                checker.preload(libraries)
+
+        return each_traced(
+            models, self.scope, sources, self.resources, self.scratch, make_tracer, meanwhile
+        )
 
     def select(self, traced: Sequence[Traced], may_be_empty: bool = False) -> list[Traced]:
         """The models as the run checks them."""

@@ -75,6 +75,12 @@ class BackendChecker:
                 self._info = replace(self._pool.describe(), name=self._spec.label)
         return self._info
 
+    def preload(self, libraries: Collection[str]) -> None:
+        """Live runs will need these, and each worker would import them for itself."""
+        if isinstance(self._pool, LocalWorkers):
+            with self._starting():
+                self._pool.preload(libraries)
+
     def check(self, models: Sequence[Traced], guides: bool) -> Checked:
         info, label = self.describe(), self._spec.label
         cases = cases_of(traced.trace for traced in models)

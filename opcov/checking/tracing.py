@@ -2,13 +2,13 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opcov.errors import OpcovError, encodable
-from opcov.records.modes import MODES, recording_of
+from opcov.records.modes import GENERATE, MODES, recording_of
 from opcov.records.options import Scope, Sources
 from opcov.records.traces import Recording, Trace
 from opcov.records.wholes import Blueprint
@@ -53,10 +53,12 @@ def each_traced(
     resources: Resources,
     scratch: Path,
     make_tracer: Callable[[], Handler] | None = None,
+    meanwhile: Callable[[Collection[str]], None] = lambda _: None,
 ) -> Iterator[Traced]:
     """The models in the order in which their traces are finished.
 
     `make_tracer` runs in a copy of this process, for a model that exists only here.
+    `meanwhile` runs while a tracer starts, and is given the libraries that its models import.
     """
     yield from (Traced(model) for model in models if isinstance(model, Trace))
     groups = defaultdict(list)
@@ -75,12 +77,15 @@ def each_traced(
             with tempfile.TemporaryDirectory() as temporary, closing(Server(scratch)) as server:
                 if make_tracer is None:
                     needed = {name for each in group for name in KINDS[each.kind].preloads(each)}
-                    shared = sorted(needed) if len(group) > 1 else []
                     # Scripted functions would hide their calls from both tracers.
                     environment = dict(variables, PYTORCH_JIT="0", TMPDIR=temporary)
-                    server.execute(python, environment, "opcov.tracers.job:Tracer", shared)
+                    server.execute(python, environment, "opcov.tracers.job:Tracer")
+                    server.preload(needed if len(group) > 1 else ())
+                    meanwhile(needed)
                 else:
                     server.fork(make_tracer)
+                # The slowest go first, so that no core is left alone with one at the end.
+                group.sort(key=lambda each: each.function != GENERATE)
                 jobs = [
                     [KINDS[each.kind].job(each, scope, scratch, limits.seconds)] for each in group
                 ]

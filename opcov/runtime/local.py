@@ -112,6 +112,12 @@ class LocalWorkers(DevicePool):
                 raise OpcovError(f"{self._name} changed while it started. Run the command again.")
         return super().run(batches, single_use, tag, later)
 
+    def preload(self, modules: Iterable[str]) -> None:
+        # A library may open an accelerator as it is imported, and no fork could use it after that.
+        if (self._known or self._idle) and self.describe().platform == "cpu":
+            self.retire_idle()
+            self._server.preload(modules)
+
     def describe(self) -> BackendInfo:
         if self._known:
             return self._known[0]

@@ -134,6 +134,11 @@ class Server:
         self._far_control.close()
         os.close(self._far_lifeline)
 
+    def preload(self, modules: Iterable[str]) -> None:
+        """Import these once, for all workers from now on. This does not wait."""
+        with contextlib.suppress(OSError):
+            self._control.send(("import", sorted(modules)))
+
     def new_log(self) -> Path:
         with NamedTemporaryFile(dir=self._scratch, suffix=".log", delete=False) as log:
             return Path(log.name)

@@ -47,12 +47,24 @@ def serve(control: Connection, lifeline: int, make_handler: Callable[[], Handler
             request, argument = control.recv()
             if request == "spawn":
                 control.send(_spawn(handler, control, log=argument))
+            elif request == "import":
+                _preload(argument)
             else:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(argument, signal.SIGKILL)
                 control.send(os.waitstatus_to_exitcode(os.waitpid(argument, 0)[1]))
     finally:
         os._exit(1)
+
+
+def _preload(modules: list[str]) -> None:
+    gc.disable()
+    for name in modules:
+        # A model that needs it will fail to import it, and say so.
+        with contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
 
 
 def _watch(lifeline: int, control: Connection) -> None:
