@@ -1,6 +1,8 @@
 """What a backend's workers do with the jobs that they are sent."""
 
 import contextlib
+import ctypes
+import gc
 import importlib
 import os
 import pkgutil
@@ -23,6 +25,8 @@ from opcov.worker.backend import Backend
 
 # As the user set them, before a backend adds its own.
 _INHERITED = dict(os.environ)
+# A model of this size leaves far more free memory behind it than the next cases can use.
+_LARGE_BYTES = 64 << 20
 
 
 class Checker:
@@ -54,7 +58,17 @@ class Checker:
         )
 
     def run(self, job: Any, notify: Callable[[Any], None]) -> Any:
-        return pkgutil.resolve_name(job.handler)(Backend(self.adapter, notify), job)
+        result = pkgutil.resolve_name(job.handler)(Backend(self.adapter, notify), job)
+        if isinstance(job, GraphJob) and job.path and job.path.stat().st_size > _LARGE_BYTES:
+            _give_memory_back()
+        return result
+
+
+def _give_memory_back() -> None:
+    """A worker that holds much is replaced, and the next has to load its programs again."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _compiler_flags() -> dict[str, str]:

@@ -74,6 +74,7 @@ class Runner:
         self.random: set[str] = set()
         # The custom autograd Functions that its gradients pass through.
         self.functions: list[Any] = []
+        self._first_state: Named = {}
         backend.notify(Phase(self._route, patience=self._seconds))
         self.subject = Subject(blueprint, mode)
 
@@ -85,8 +86,8 @@ class Runner:
         bind = by_backward if self._mode.differentiates else by_call
         # The fast path is for the CPU and CUDA alone, and gives other values at padding.
         slow = mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False)
-        with slow, overlay or contextlib.nullcontext(), self._catching(observed):
-            self._watch(module, watcher)
+        overlay = overlay or contextlib.nullcontext()
+        with slow, overlay, self._catching(observed), _watched(module, watcher):
             caller = bind(module, self._objective(observed.tracked, None))
             self._call(caller, module, inputs, observed)
         self.random.update(key for key, _ in watcher.log.draws)
@@ -107,7 +108,7 @@ class Runner:
             if twist.repair:
                 twist.repair(module)
             if route.is_watchable:
-                self._watch(module, watcher)
+                stack.enter_context(_watched(module, watcher))
             caller = route.bind(module, self._objective(lead.tracked, self._routes.device))
             self._call(caller, module, moved, observed)
         # A compiled call can leave the backend's random key unusable.
@@ -146,20 +147,6 @@ class Runner:
         self._adapter.seed(0)
         return module, [fresh_inputs(inputs, None) for _ in range(calls)]
 
-    def _watch(self, module: torch.nn.Module, watcher: Watcher) -> None:
-        """From inside `forward`, since a route may put modes of its own around the call."""
-        inner = module.forward
-
-        @functools.wraps(inner)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            with watcher:
-                result = inner(*args, **kwargs)
-            watcher.log.finished = True
-            seen, watcher.seen = watcher.seen, {}
-            return {_STEERED: (result, seen)} if seen else result
-
-        module.forward = forward
-
     def _call(
         self, caller: Caller, module: torch.nn.Module, inputs: list[Inputs], observed: Observed
     ) -> None:
@@ -178,9 +165,22 @@ class Runner:
                     if g is not None or name in sizes
                 }
                 observed.values = first | self._fetch(grads)
-        observed.values |= self._fetch(state_of(module))
+        observed.values |= self._fetch_state(module)
         for name, value in observed.calls[-1].items() if len(inputs) > 1 else ():
             observed.values[name.replace(OUTPUT, AGAIN, 1)] = value
+
+    def _fetch_state(self, module: torch.nn.Module) -> Named:
+        """Most weights end every run alike, and all runs then share one copy of them."""
+        state = state_of(module)
+        names = {id(tensor): name for name, tensor in state.items()}
+        found = self._fetch({name: state[name] for name in names.values()})
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for name, tensor in found.items():
+                first = self._first_state.setdefault(name, tensor)
+                if first is not tensor and first.dtype == tensor.dtype and first.equal(tensor):
+                    found[name] = first
+        # A lazy layer that never ran has no values.
+        return {n: found[names[id(t)]] for n, t in state.items() if names[id(t)] in found}
 
     def _moved(self, inputs: Inputs) -> Inputs:
         packed = (x for x in (*inputs[0], *inputs[1].values()) if isinstance(x, PackedSequence))
@@ -257,6 +257,29 @@ class Runner:
             yield
         except (Exception, SystemExit) as error:
             observed.error = error
+
+
+@contextlib.contextmanager
+def _watched(module: torch.nn.Module, watcher: Watcher) -> Iterator[None]:
+    """From inside `forward`, since a route may put modes of its own around the call."""
+    inner, is_own = module.forward, "forward" in vars(module)
+
+    @functools.wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with watcher:
+            result = inner(*args, **kwargs)
+        watcher.log.finished = True
+        seen, watcher.seen = watcher.seen, {}
+        return {_STEERED: (result, seen)} if seen else result
+
+    module.forward = forward
+    try:
+        yield
+    finally:
+        # Or the module would refer to itself, and its weights would outlive the run.
+        vars(module).pop("forward", None)
+        if is_own:
+            module.forward = inner
 
 
 def _unpacked(result: Any) -> tuple[Any, Named]:
