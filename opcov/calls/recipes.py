@@ -26,7 +26,8 @@ INDEX_LIMIT = 4 << 20
 _LEVELS = (0, 0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999, 1)
 _TABLE_STEPS = 1000
 _SAMPLE = 4096
-_CHUNK = 1 << 20
+# What is made on the way to so many values stays in the processor's cache.
+_CHUNK = 1 << 15
 
 
 def layout_of(tensor: torch.Tensor, *, host: bool, requires_grad: bool) -> TensorSpec:
@@ -38,6 +39,8 @@ def layout_of(tensor: torch.Tensor, *, host: bool, requires_grad: bool) -> Tenso
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order."""
+    if tensor.is_contiguous():
+        return True
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
 
@@ -142,11 +145,15 @@ def _draw(spec: TensorSpec, sketch: str, dtype: torch.dtype) -> torch.Tensor:
     drawn = np.empty(math.prod(spec.shape) * (2 if dtype.is_complex else 1), quantiles.dtype)
     for start in range(0, len(drawn), _CHUNK):
         part = drawn[start : start + _CHUNK]
-        position = generator.random(len(part), quantiles.dtype) * _TABLE_STEPS
-        below = position.astype(np.int32)
-        part[:] = table[below] + slopes[below] * (position - below.astype(part.dtype))
+        generator.random(dtype=part.dtype, out=part)
+        part *= _TABLE_STEPS
+        floor = np.floor(part)
+        below = floor.astype(np.intp)
+        part -= floor
+        part *= slopes.take(below, mode="wrap")
+        part += table.take(below, mode="wrap")
     drawn[generator.integers(len(drawn), size=2)] = quantiles[[0, -1]]
-    values = torch.from_numpy(drawn).clamp(float(quantiles[0]), float(quantiles[-1]))
+    values = torch.from_numpy(drawn).clamp_(float(quantiles[0]), float(quantiles[-1]))
     if spec.whole:
         values = values.round()
     if dtype.is_complex:
