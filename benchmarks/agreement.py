@@ -14,7 +14,7 @@ import os
 import subprocess
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import idioms
@@ -74,7 +74,7 @@ def _site_packages(python: str) -> str:
     return subprocess.check_output([python, "-c", script], text=True).strip()
 
 
-def kept(path: Path, measure: functools.partial) -> list:
+def kept(path: Path, measure: Callable[[], list]) -> list:
     if not path.exists():
         path.write_text(json.dumps(measure()))
     return json.loads(path.read_text())

@@ -30,13 +30,15 @@ def build(target: str, seed: int) -> tuple[Any, Any, Any]:
     if target.endswith(".py"):
         module, args, *kwargs = runpy.run_path(target)["build"]()
     else:
-        from opcov.tracers.loading.libraries import library_model
+        from opcov.tracers.loading.libraries import library_generation, library_model
 
         library, name = target.split(":", 1)
         if library == "zoo":
             from opcov.tracers.zoo.loader import zoo_model
 
             model = zoo_model(name.removesuffix(".generate"), name.endswith(".generate"))
+        elif name.endswith(".generate"):
+            model = library_generation(name.removesuffix(".generate"))
         else:
             model = library_model(library, name)
         module, args, kwargs = model.module, model.args, [model.kwargs]

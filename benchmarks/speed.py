@@ -1,9 +1,10 @@
 """opcov beside today's way, on the same cores, as the median of some runs.
 
-    python benchmarks/speed.py [--backend NAME]... [--runs 3] [MODEL]...
+    python benchmarks/speed.py FOLDER [--backend NAME]... [--runs 3]
 
 Today's way is a process for each model, which builds it, runs it on the CPU and on the backend, and
-compares. A cold check has an empty cache, and includes tracing, live runs and guides.
+compares. A cold check has an empty cache, and includes tracing, live runs and guides. FOLDER
+keeps each finished round, so that the benchmark can be stopped and resumed.
 """
 
 import argparse
@@ -11,20 +12,21 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 
-from agreement import run_live
+from agreement import BACKENDS, kept, run_live
 from measuring import Cost, measured, opcov
 
 from opcov.runtime.environments import BackendSpec, resolve_backend
 from opcov.runtime.resources import Resources
 
-MODELS = """
-    torchvision:resnet18 torchvision:mobilenet_v3_small torchvision:squeezenet1_1
-    torchvision:shufflenet_v2_x0_5 torchvision:efficientnet_b0 torchvision:regnet_y_400mf
-    timm:deit_tiny_distilled_patch16_224 timm:mobilevit_xxs timm:poolformer_s12
-    hf:distilbert hf:electra hf:t5
-"""
+MODELS = (
+    *("torchvision:resnet18", "torchvision:mobilenet_v3_small", "torchvision:squeezenet1_1"),
+    *("torchvision:shufflenet_v2_x0_5", "torchvision:efficientnet_b0"),
+    *("torchvision:regnet_y_400mf", "timm:deit_tiny_distilled_patch16_224", "timm:mobilevit_xxs"),
+    *("timm:poolformer_s12", "hf:distilbert", "hf:electra", "hf:t5", "hf:t5.generate"),
+)
 MODEL_FILE = """
 import torch, torchvision
 
@@ -37,9 +39,10 @@ def build():
 SCRIPTS, FILE, EDITED = "Whole-model scripts", "A model file, cold", "It again, one layer edited"
 
 
-def one_round(backend: BackendSpec, models: list[str], traces: Path) -> Iterator[tuple[str, Cost]]:
+def one_round(backend: BackendSpec, traces: Path) -> Iterator[tuple[str, Cost]]:
     with measured() as today, ThreadPoolExecutor(Resources().worker_count()) as pool:
-        list(pool.map(lambda model: run_live(backend, "eager", [model]), models))
+        # The largest first, as opcov takes them, so that no core is left alone at the end.
+        list(pool.map(lambda model: run_live(backend, "eager", [model]), reversed(MODELS)))
     yield SCRIPTS, today
     with tempfile.TemporaryDirectory() as name:
         folder, file = Path(name), Path(name, "model.py")
@@ -50,40 +53,52 @@ def one_round(backend: BackendSpec, models: list[str], traces: Path) -> Iterator
                 opcov("check", *targets, *options, OPCOV_CACHE_DIR=folder / cache)
             return cost
 
-        yield "Cold, eager", check("live", "eager", *models)
-        yield "The same models again", check("live", "eager", *models)
-        yield "Cold, default modes", check("default", "eager,export", *models)
+        yield "Cold, eager", check("live", "eager", *MODELS)
+        yield "The same models again", check("live", "eager", *MODELS)
+        yield "Cold, default modes", check("default", "eager,export", *MODELS)
         yield "Cold, eager, from stored traces", check("stored", "eager", traces)
         for row, layer in ((FILE, "Hardswish"), (EDITED, "GELU")):
             file.write_text(MODEL_FILE.format(layer=layer))
             yield row, check("file", "eager", file)
 
 
-def compare(backend: BackendSpec, models: list[str], traces: Path, runs: int) -> None:
-    rounds = [dict(one_round(backend, models, traces)) for _ in range(runs)]
-    print(backend.name)
+def kept_round(backend: BackendSpec, folder: Path, number: int) -> dict[str, Cost]:
+    def measure() -> list[tuple[str, dict]]:
+        return [(row, asdict(cost)) for row, cost in one_round(backend, folder / "traces")]
+
+    rows = kept(folder / f"{backend.name}-{number}.json", measure)
+    return {row: Cost(**fields) for row, fields in rows}
+
+
+def report(name: str, rounds: list[dict[str, Cost]]) -> None:
+    print(f"{name}, the median of {len(rounds)}")
     for row in rounds[0]:
         base = FILE if row in (FILE, EDITED) else SCRIPTS
-        ratio = statistics.median(each[row].seconds / each[base].seconds for each in rounds)
+        ratios = [each[row].seconds / each[base].seconds for each in rounds]
         cost = Cost(
             statistics.median(each[row].seconds for each in rounds),
             max(each[row].peak_gib for each in rounds),
         )
-        print(f"  {row}: {cost}, {ratio:.2f} of '{base}'", flush=True)
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  {row}: {cost}, {statistics.median(ratios):.2f} ({spread}) of '{base}'")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("models", nargs="*", default=MODELS.split())
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--backend", action="append")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as traces:
-        opcov("trace", *arguments.models, "--mode", "eager", "--out", traces)
-        for text in arguments.backend or ["torchax", "torch_xla"]:
-            compare(resolve_backend(text), arguments.models, Path(traces), arguments.runs)
+    folder = arguments.folder.absolute()
+    backends = list(map(resolve_backend, arguments.backend or BACKENDS))
+    if not (folder / "traces").exists():
+        opcov("trace", *MODELS, "--mode", "eager", "--out", folder / "tracing")
+        (folder / "tracing").rename(folder / "traces")
+    rounds = [[kept_round(each, folder, n) for each in backends] for n in range(arguments.runs)]
+    for backend, own in zip(backends, zip(*rounds, strict=True), strict=True):
+        report(backend.name, list(own))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ _TOKENS = 16
 
 def load_library_model(job: Job) -> Model:
     if job.target.function == GENERATE:
-        return _generation(job.target.location, job.scope.pretrained)
+        return library_generation(job.target.location, job.scope.pretrained)
     return library_model(job.target.kind, job.target.location, job.scope.pretrained)
 
 
@@ -67,7 +67,7 @@ def _timm(name: str, pretrained: bool) -> Model:
     return Model(module, (torch.randn(1, *module.pretrained_cfg["input_size"]),))
 
 
-def _generation(name: str, pretrained: bool) -> Model:
+def library_generation(name: str, pretrained: bool = False) -> Model:
     transformers = _library("transformers")
     try:
         config = _config(transformers, name, pretrained)
