@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opcov.backends import cures, device_messages, fingerprint
 from opcov.backends.descriptors import DEVICE_PREFIX
@@ -284,10 +284,11 @@ class Adapter:
             del self.overlay
 
     def to_host(self, value: Any) -> Any:
-        """Nested values with the backend's tensors downloaded."""
-        return tree_map_only(
-            torch.Tensor, lambda t: self.download([t])[0] if self.owns(t) else t, value
-        )
+        """Nested values with the backend's tensors downloaded, all at once."""
+        leaves = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+        owned = list(filter(self.owns, leaves))
+        copies = iter(self.download(owned) if owned else ())
+        return tree_map_only(torch.Tensor, lambda t: next(copies) if self.owns(t) else t, value)
 
 
 class _Substitute(TorchDispatchMode):

@@ -10,6 +10,8 @@ from opcov.records.wholes import GraphJob
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.worker.judge.verdicts import check_case
 from opcov.worker.replay.check import check_whole_model
+from opcov.worker.replay.freerun import run_freely
+from opcov.worker.replay.lockstep import LockStep
 
 torch.manual_seed(0)
 X = torch.randn(8, 8)
@@ -105,3 +107,18 @@ def test_noise_on_an_exact_zero_is_no_failure():
         return torch.cat([x.round(), -x.round()]).sum() * 2
 
     assert run(model, sum=lambda op, x: op(x) + 1e-7)[1].result == "passed"
+
+
+def test_a_lazy_backend_computes_what_is_read_later_with_what_is_read_now(monkeypatch):
+    def model(x):
+        cache, apart = x.sin(), x.tanh()
+        return cache.exp().sum(0).argmax(), cache + apart
+
+    backend, graph, batches = cpu_backend(), graph_of(model, X), []
+    lock_step = LockStep(backend, graph, (), ())
+    lock_step.run()
+    download = backend.adapter.download
+    monkeypatch.setattr(backend.adapter, "is_lazy", True)
+    monkeypatch.setattr(backend.adapter, "download", lambda ts: batches.append(ts) or download(ts))
+    assert run_freely(backend, graph, lock_step.plan) is None
+    torch.testing.assert_close(batches[0], [X.sin().exp().sum(0), X.sin()])

@@ -45,6 +45,7 @@ class _FreeRun:
         self._noisy = {} if is_noisy else self._plain
         self._device: dict[int, torch.Tensor] = {}
         self._makers: dict[int, int] = {}
+        self._computed: set[int] = set()
         self._generator = torch.Generator().manual_seed(0)
         self._has_doubles = False
 
@@ -79,6 +80,7 @@ class _FreeRun:
             return
         self._has_doubles |= any(self._plain[slot].dtype in _DOUBLES for slot in made)
         self._makers.update(dict.fromkeys(made, index))
+        self._computed.difference_update(made)
         with self._answering(index):
             self._backend.call(call, self._device, index)
 
@@ -112,13 +114,29 @@ class _FreeRun:
         self._device[slot] = target
 
     def _compare(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            if slot not in self._makers:
-                continue
+        made = [slot for slot in slots if slot in self._makers]
+        if made and self._backend.adapter.is_lazy:
+            self._compute(made)
+        for slot in made:
             with self._answering(self._makers[slot]):
                 observed = self._backend.download(self._device[slot])
             if problem := drift(self._plain[slot], self._noisy[slot], observed):
                 raise _Diverged(self._makers[slot], "wrong", problem)
+
+    def _compute(self, slots: list[int]) -> None:
+        """These in one program, with what is made on the way to them and read again later.
+
+        A lazy backend would otherwise compile all that came before anew for each value.
+        """
+        pending, alive = slots[::-1], []
+        while pending:
+            if (slot := pending.pop()) in self._makers and slot not in self._computed:
+                self._computed.add(slot)
+                alive += [self._device[slot]] if slot in self._device else []
+                pending += self._graph.steps[self._makers[slot]].call.inputs
+        # Reading them one by one then tells which of them raises.
+        with contextlib.suppress(_Diverged), self._answering(self._makers[slots[0]]):
+            self._backend.adapter.to_host(alive)
 
     @contextlib.contextmanager
     def _answering(self, index: int) -> Iterator[None]:
