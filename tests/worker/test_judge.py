@@ -100,6 +100,10 @@ FAULTS = {
         lambda x: x.mul(2).floor().div(2).round(),
         {"round": lambda op, x: (x.abs() + 0.5).floor() * x.sign()},
     ),
+    "hidden by values on a bin's edge": (
+        lambda x: torch.histc(x.argsort().remainder(8).float(), 8, 0, 7),
+        {"histc": lambda op, x, *args: op(x[x < 7], *args)},
+    ),
     "hidden by bfloat16": (lambda x: x.bfloat16().exp(), {"exp": scaled}),
     "hidden by zeros": (lambda x: torch.zeros_like(x) @ x.t(), {"mm": scaled}),
     "hidden by NaN": (lambda x: (-x.abs()).sqrt(), {"sqrt": scaled}),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from opcov.worker.judge.reference import Reference, Values
+from opcov.worker.judge.rules import is_jump
 from opcov.worker.trial import is_inexact
 
 # A backend may be this many times less accurate than the CPU.
@@ -99,10 +100,13 @@ def conditioning(reference: Reference, name: str, size: torch.Tensor, step: floa
         # A gradient of zero may be the difference of two terms of the cotangent's size or more.
         return torch.full_like(exact, min(_ZERO_GRADIENT_STEPS * step, _LOST))
     generator = torch.Generator().manual_seed(0)
+    # Whole numbers were never rounded, and would excuse anything if moved over a bin's edge.
+    has_steps = not reference.trial.call.vjp and any(map(is_jump, reference.dispatches))
 
     def jitter(_: int, tensor: torch.Tensor) -> torch.Tensor:
         noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64)
-        return tensor * (1 + step * (2 * noise - 1))
+        moved = tensor * (1 + step * (2 * noise - 1))
+        return tensor.where(tensor == tensor.real.round(), moved) if has_steps else moved
 
     shifts = [largest(shift(reference.in_double(doubled.with_floats(jitter))), size) for _ in "ab"]
     return CPU_FACTOR * torch.minimum(*shifts)
