@@ -11,6 +11,7 @@ import pandas as pd
 from opcov.errors import OpcovError, suggestion
 from opcov.formats import runfile
 from opcov.formats.files import prepare_folder, write_atomically
+from opcov.formats.private import write_private
 from opcov.formats.weights import check_weights
 from opcov.records.run import RunRecord
 from opcov.reports import guides, ledger, notebook, page, tables, terminal, workaround
@@ -106,6 +107,7 @@ class Run:
         for path, text in texts.items():
             if text is not None:
                 write_atomically(folder / path, text.encode())
+        write_private(folder, self._run.private)
 
     def __repr__(self) -> str:
         return terminal.as_text(self._run)

@@ -100,7 +100,7 @@ def _fix_and_repro(layout: Layout, defect: Defect, fault: Blocker | Latent) -> I
         command = code(repairs.fix_command(layout, defect))
         yield " ".join(filter(None, (command, "prints a patch with", what, "a regression test.")))
     yield "#### Repro"
-    text = repairs.about_the_repro(found, bool(fault.cases))
+    text = repairs.about_the_repro(defect, found, bool(fault.cases))
     if found and found.repro:
         file = layout.repros[defect.backend, defect.id, found.case]
         yield f"[{code(file)}](../{file}): {text}"

@@ -53,6 +53,10 @@ class Defect:
         return min(self.explanations, key=lambda e: (not e.repro, len(e.fooled_by)), default=None)
 
     @property
+    def private_repro(self) -> str | None:
+        return self.remedy.private_repro if isinstance(self.remedy, GuidanceRow) else None
+
+    @property
     def is_patchable(self) -> bool:
         """Whether the backend has to change, and not the model."""
         return not self.first.advice and self.first.kind != "program"

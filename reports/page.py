@@ -134,7 +134,7 @@ def _defect(layout: Layout, defect: Defect, cases: list[CaseRow]) -> Json:
         "cures": list(repairs.known_cures(remedy)),
         "pieces": remedy.pieces,
         "example": found and _fields(found) | {"test": None},
-        "aboutRepro": repairs.about_the_repro(found, bool(cases)),
+        "aboutRepro": repairs.about_the_repro(defect, found, bool(cases)),
         "command": repairs.fix_command(layout, defect) if has_patch else None,
         "patch": patches.patch(layout, defect, remedy.fix) if has_patch else None,
         "hasFix": remedy.fix is not None,

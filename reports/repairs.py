@@ -98,7 +98,13 @@ def known_cures(remedy: Remedy) -> Iterator[str]:
         yield f"Until it is fixed, `{WORKAROUND}` runs {op} on the CPU, which makes {calls} pass."
 
 
-def about_the_repro(found: Explanation | None, has_cases: bool) -> str:
+def about_the_repro(defect: Defect, found: Explanation | None, has_cases: bool) -> str:
+    if defect.private_repro:
+        return (
+            "Only the model's own values show this, so the repro is a file apart: "
+            f"{code(defect.private_repro)} in the output folder. It holds those values. "
+            "Do not commit it."
+        )
     if found is None or not found.repro:
         reason = "guides were turned off" if has_cases else "only the whole model shows this"
         reason = code(found.obstacle) if found else reason

@@ -5,16 +5,20 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 import torch._dynamo
 import torch.export._trace
 
 from opcov.calls.graph import Graph
+from opcov.calls.nesting import reachable_tensors
+from opcov.calls.private_values import PrivateIntegers
 from opcov.errors import OpcovError, one_line, shortened
 from opcov.records.modes import MODES
+from opcov.records.redaction import redacted
 from opcov.records.traces import Recording, Trace
+from opcov.tracers.cases.anonymous import with_stand_ins
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.loading.handed import handed
 from opcov.tracers.loading.loaders import Model, seed_everything
@@ -61,12 +65,17 @@ def trace_model(job: Job, notify: Callable[[Progress], None]) -> None:
         notify(Progress(error=why, bad_input=is_bad, is_left_out=is_absent))
         return
     except (Exception, SystemExit) as error:
-        notify(Progress(error=f"the model could not be built: {explained(error)}"))
+        failure = Progress(error=f"the model could not be built: {explained(error)}")
+        notify(redacted(failure) if job.is_private else failure)
         return
     head = Trace(job.target.name, {}, library_versions(), model.notes, dtype, model.approximate)
     notify(Progress(head=head))
     for mode in job.modes:
-        notify(_trace(mode, recorder, job.scratch if job.scope.whole_model else None))
+        found = _trace(mode, recorder, job)
+        if job.is_private and found.recording and found.recording.error:
+            given = reachable_tensors((model.args, model.kwargs))
+            found = replace(found, recording=redacted(found.recording, PrivateIntegers(given)))
+        notify(found)
 
 
 def library_versions() -> dict[str, str]:
@@ -74,7 +83,7 @@ def library_versions() -> dict[str, str]:
     return {each.__name__: str(getattr(each, "__version__", "unknown")) for each in loaded}
 
 
-def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
+def _trace(mode: str, recorder: ModelRecorder, job: Job) -> Progress:
     try:
         graph = recorder.record(MODES[mode])
     except OpcovError as error:
@@ -82,21 +91,26 @@ def _trace(mode: str, recorder: ModelRecorder, graphs: Path | None) -> Progress:
     except (Exception, SystemExit) as error:
         whose = "the model fails on the CPU" if recorder.fails_alone(MODES[mode]) else _OWN_FAULT
         return Progress(mode, Recording(error=f"{whose}: {explained(error)}"))
-    return cut_into_cases(mode, graph, recorder.model, graphs)
+    return cut_into_cases(mode, graph, recorder.model, job)
 
 
-def cut_into_cases(mode: str, graph: Graph, model: Model, graphs: Path | None) -> Progress:
+def cut_into_cases(mode: str, graph: Graph, model: Model, job: Job) -> Progress:
+    original = None
     try:
         with model.shortcuts:
             graph.gaps += model.gaps
             recording = dedupe(graph, model.detail)
+            if job.is_private:
+                graph.note_numbers((model.args, model.kwargs))
+                original, recording = recording, with_stand_ins(recording, graph, job.target.name)
     except Exception as error:
         return Progress(mode, Recording(error=f"{_OWN_FAULT}: {one_line(error)}"))
-    if graphs is None or model.no_graph:
-        return Progress(mode, recording, error=model.no_graph if graphs else None)
-    path = graphs / f"{os.getpid()}-{mode}.pt"
+    found = Progress(mode, recording, original=original)
+    if not job.scope.whole_model or model.no_graph:
+        return replace(found, error=model.no_graph if job.scope.whole_model else None)
+    path = job.scratch / f"{os.getpid()}-{mode}.pt"
     try:
         graph.save(path)
     except (OSError, RuntimeError) as error:
-        return Progress(mode, recording, error=f"its graph could not be stored: {one_line(error)}")
-    return Progress(mode, recording, graph=path)
+        return replace(found, error=f"its graph could not be stored: {one_line(error)}")
+    return replace(found, graph=path)

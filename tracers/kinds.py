@@ -48,7 +48,12 @@ class TargetKind:
         return [Target(text, self.name, text.partition(":")[2])]
 
     def job(self, target: Target, scope: Scope, scratch: Path, seconds: float) -> Job:
-        return Job(target, scope, scratch, seconds, self.loader, self.tracer, self.is_named_by_user)
+        how = (self.loader, self.tracer, self.is_named_by_user, self.is_private(scope))
+        return Job(target, scope, scratch, seconds, *how)
+
+    def is_private(self, scope: Scope) -> bool:
+        """Whether its weights or inputs may be the user's, and not made up."""
+        return True
 
     def bundled(self) -> dict[str, Path]:
         return {}
@@ -70,6 +75,9 @@ class Library(TargetKind):
 
     def __init__(self, name: str, usage: str, slow_import: str) -> None:
         self.name, self.usage, self.imports = name, usage, (slow_import,)
+
+    def is_private(self, scope: Scope) -> bool:
+        return scope.pretrained
 
 
 class Transformers(Library):
@@ -152,6 +160,9 @@ class Unreadable(TargetKind):
 class Starter(TargetKind):
     name = "starter"
 
+    def is_private(self, scope: Scope) -> bool:
+        return False
+
     def find(self, text: str, sources: Sources) -> Found:
         files = self.bundled()
         return [read_trace(files[name]) for name in matching(text, files, "bundled trace")]
@@ -223,6 +234,9 @@ class OpInfo(TargetKind):
     usage = "opinfo:GLOB|PyTorch's OpInfo samples, each entry as a model"
     tracer = "opcov.tracers.loading.opinfo:trace_entry"
     imports = (OPINFO_MODULE,)
+
+    def is_private(self, scope: Scope) -> bool:
+        return False
 
     def find(self, text: str, sources: Sources) -> Found:
         names = matching(text, self._names, "OpInfo entry")

@@ -43,6 +43,8 @@ class Job:
     loader: str
     tracer: str
     is_named_by_user: bool
+    # Its weights and inputs are the user's, and must not reach a file that people share.
+    is_private: bool = False
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -56,6 +58,8 @@ class Progress:
     mode: str | None = None
     recording: Recording | None = None
     graph: Path | None = None
+    # For a recording that holds stand-ins, the same with the user's own values.
+    original: Recording | None = None
     # All of the trace but its recordings.
     head: Trace | None = None
     # Without a mode, why there is no model. With one, why there is no graph.

@@ -8,8 +8,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from opcov.calls.arguments import leaves
+from opcov.calls.private_values import PrivateIntegers
 from opcov.records.cases import Call
 from opcov.records.traces import Site
 
@@ -51,6 +54,19 @@ class Graph:
     # What can be seen once the model has returned: outputs, inputs and state.
     results: list[int] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+    # The Python numbers that the model was given, or read from its tensors.
+    numbers: set[float] = field(default_factory=set)
+
+    def note_numbers(self, value: Any) -> None:
+        for leaf in leaves(value):
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iuf":
+                # Of floats, it only matters that there were some.
+                self.numbers.update(leaf.flat[: 1 if leaf.dtype.kind == "f" else None].tolist())
+            elif type(leaf) in (int, float):
+                self.numbers.add(leaf)
+
+    def private_integers(self) -> PrivateIntegers:
+        return PrivateIntegers(self.constants.values(), self.numbers)
 
     def last_uses(self) -> dict[int, int]:
         """For each slot, the last step that touches it. Results outlive every step."""
@@ -103,6 +119,7 @@ class Graph:
             "host": sorted(self.host),
             "requires_grad": sorted(self.requires_grad),
             "results": self.results,
+            "numbers": list(self.numbers),
         }
         torch.save(
             {"structure": json.dumps(structure, default=asdict), "constants": self.constants}, path
@@ -120,6 +137,7 @@ class Graph:
             trained=set(structure["trained"]),
             inexact=set(structure["inexact"]),
             results=structure["results"],
+            numbers=set(structure["numbers"]),
         )
 
 

@@ -3,11 +3,14 @@
 import functools
 import importlib
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from opcov.records.names import base_name
 
 _LIST = Path(__file__).with_name("operations.txt").read_text(encoding="ascii")
 _NAMES = frozenset(_LIST.partition("\n")[2].split())
@@ -89,6 +92,17 @@ def _resolve_operator(name: str) -> Callable[..., Any]:
 def library_of(name: str) -> str | None:
     """The module that must be imported for an op outside aten."""
     return _LIBRARIES.get(name.partition(".")[0], (None,))[0]
+
+
+@functools.cache
+def takes_values(name: str) -> bool:
+    """Whether the numbers among an op's arguments are operands, and not sizes or indices."""
+    base = base_name(name)
+    packets = (getattr(torch.ops.aten, each, None) for each in (base, base.strip("_")))
+    found = (each for each in packets if isinstance(each, torch._ops.OpOverloadPacket))
+    overloads = [getattr(packet, overload) for packet in found for overload in packet.overloads()]
+    is_filling = re.search("tensor|full|fill", base) is not None
+    return is_filling or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
 @functools.cache

@@ -4,7 +4,9 @@ import base64
 import math
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +16,18 @@ from opcov.records.cases import TensorSpec
 
 # Ops whose inputs have a structure that a sketch would lose, though the CPU may not complain:
 # symmetric, triangular or well-conditioned matrices, sorted sequences, boxes, repeated values.
-STRUCTURED = re.compile(
+LINEAR_ALGEBRA = re.compile(
     r"linalg(?!.*norm)|cholesky|solve|inverse|svd|det$|\.lu|\.qr|ormqr|matrix_(exp|power)"
-    r"|searchsorted|bucketize|unique|isin|torchvision\."
+)
+STRUCTURED = re.compile(
+    rf"{LINEAR_ALGEBRA.pattern}|searchsorted|bucketize|unique|isin|torchvision\."
 )
 SMALL = 128
 # Limits on compressed size, in bytes.
 _MASK_LIMIT = 32 << 10
 INDEX_LIMIT = 4 << 20
 # Dense in the tails, so that one outlier does not stretch the whole distribution.
-_LEVELS = (0, 0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999, 1)
+LEVELS = (0, 0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999, 1)
 _TABLE_STEPS = 1000
 _SAMPLE = 4096
 # What is made on the way to so many values stays in the processor's cache.
@@ -91,7 +95,7 @@ def _sketch(
         flat = flat[~special] if not special.all() else flat.new_zeros(1)
         low, high = (float(end) for end in flat.aminmax())
         sample = flat[:: max(1, len(flat) // _SAMPLE)].double()
-    quantiles = sample.quantile(torch.tensor(_LEVELS, dtype=torch.float64), interpolation="nearest")
+    quantiles = sample.quantile(torch.tensor(LEVELS, dtype=torch.float64), interpolation="nearest")
     quantiles[0], quantiles[-1] = low, high
     sketch = _pack(quantiles.to(_sketch_dtype(tensor.dtype)))
     whole = bool((sample == sample.round()).all())
@@ -135,10 +139,26 @@ def cut(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     return replace(spec, shape=shape, strides=strides)
 
 
+def with_changed_values(
+    spec: TensorSpec,
+    exact: Callable[[torch.Tensor], torch.Tensor],
+    quantiles: Callable[[Any], Any],
+) -> TensorSpec:
+    """The spec with one function applied to its exact values, and one to its sketch."""
+    dtype = constant("dtype", spec.dtype)
+    if spec.data is not None:
+        spec = replace(spec, data=_pack(exact(_unpack(spec.data, spec.data_shape, dtype))))
+    if spec.sketch is not None:
+        old = _unpack(spec.sketch, (len(LEVELS),), _sketch_dtype(dtype))
+        new = torch.from_numpy(quantiles(old.double().numpy()))
+        spec = replace(spec, sketch=_pack(new.to(old.dtype)))
+    return spec
+
+
 def _draw(spec: TensorSpec, sketch: str, dtype: torch.dtype) -> torch.Tensor:
-    quantiles = _unpack(sketch, (len(_LEVELS),), _sketch_dtype(dtype)).numpy()
+    quantiles = _unpack(sketch, (len(LEVELS),), _sketch_dtype(dtype)).numpy()
     grid = np.arange(_TABLE_STEPS + 2) / _TABLE_STEPS
-    table = np.interp(grid, _LEVELS, quantiles).astype(quantiles.dtype)
+    table = np.interp(grid, LEVELS, quantiles).astype(quantiles.dtype)
     slopes = np.diff(table)
     # NumPy's stream, unlike torch's, is the same under every backend's torch version.
     generator = np.random.default_rng(spec.seed)

@@ -76,17 +76,24 @@ class Bench:
     def select(self, traced: Sequence[Traced], may_be_empty: bool = False) -> list[Traced]:
         """The models as the run checks them."""
         scope = self.scope
-        models = [replace(each, trace=selection.as_checked(each.trace, scope)) for each in traced]
+
+        def selected(trace: Trace) -> Trace:
+            trace = selection.as_checked(trace, scope)
+            if not scope.ops:
+                return trace
+            return selection.limited(trace, lambda use: selection.reaches(use, scope.ops))
+
+        models = [
+            replace(m, trace=selected(m.trace), original=m.original and selected(m.original))
+            for m in traced
+        ]
         if not scope.ops:
             return models
-        traces = (
-            selection.limited(m.trace, lambda use: selection.reaches(use, scope.ops))
-            for m in models
-        )
-        kept = [trace for trace in traces if any(found.uses for found in trace.modes.values())]
+        kept = [m for m in models if any(found.uses for found in m.trace.modes.values())]
         if not (kept or may_be_empty):
             raise selection.no_match(scope.ops)
-        return [Traced(trace, dict.fromkeys(MODES, "--op leaves out calls")) for trace in kept]
+        graphs = dict.fromkeys(MODES, "--op leaves out calls")
+        return [Traced(m.trace, {**graphs}, original=m.original) for m in kept]
 
     def _await_backends(self) -> None:
         for checker in self.checkers:

@@ -56,6 +56,8 @@ class BackendChecker:
         self._info: BackendInfo | None = None
         self._store = Store()
         self.cached: set[str] = set()
+        # By the id of a stand-in, the calls with the user's own values, by their ids.
+        self._originals: dict[str, dict[str, Case]] = {}
         # By a library model's key and a mode, what the cache had of its whole-model check.
         self._wholes: dict[tuple[str | None, str], WholeModel | None] = {}
         self._pool: LocalWorkers | ClusterWorkers = (
@@ -84,6 +86,8 @@ class BackendChecker:
     def check(self, models: Sequence[Traced], guides: bool) -> Checked:
         info, label = self.describe(), self._spec.label
         cases = cases_of(traced.trace for traced in models)
+        for shared, own in (pair for traced in models for pair in traced.originals()):
+            self._originals.setdefault(shared, {})[own.id] = own
         views = {(m.trace.model, mode): m for m in models for mode in self._scope.modes}
         known = {v: whole for v, m in views.items() if (whole := self._whole(m.key, v[1]))}
         checks = WholeModelChecks(models, info.order_matters, known)
@@ -131,9 +135,11 @@ class BackendChecker:
         by_id = {case.id: case for case in cases}
         verdicts = self._recalled(by_id, owners.keys() | checks.settled)
         self.cached.update(verdicts)
-        batches = in_batches(
-            (c for c in by_id.values() if c.id not in verdicts), owners, self._scope.full_size
-        )
+        wanted = (c for c in by_id.values() if c.id not in verdicts)
+        batches = [
+            [replace(job, originals=self._originals_of(job.case.id)) for job in batch]
+            for batch in in_batches(wanted, owners, self._scope.full_size)
+        ]
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted, later = [], list[GraphJob]()
         # Models whose cases are all known have no worker to follow, and are left for last.
@@ -165,6 +171,9 @@ class BackendChecker:
                 verdicts[done.job.case.id] = verdict
                 self._keep(done.job, verdict)
         return verdicts
+
+    def _originals_of(self, case: str) -> tuple[Case, ...]:
+        return tuple(self._originals.get(case, {}).values())
 
     def _recalled(self, cases: Collection[str], owned: Collection[str]) -> dict[str, Verdict]:
         def stored(ids: Iterable[str], budget: int) -> dict[str, Verdict]:
@@ -228,15 +237,14 @@ class BackendChecker:
     def guidance(
         self, cases: Mapping[str, Case], verdicts: Mapping[str, Verdict], with_remedies: bool = True
     ) -> Guidance:
+        private = {
+            case: self._originals[case][original]
+            for case in cases
+            if (original := verdicts[case].shown_by)
+        }
         with self._starting():
-            return gather(
-                self._pool,
-                f"{self._spec.label} guides",
-                cases,
-                verdicts,
-                self._cache,
-                with_remedies,
-            )
+            title = f"{self._spec.label} guides"
+            return gather(self._pool, title, cases, verdicts, self._cache, with_remedies, private)
 
     def run(self, batches: Iterable[Sequence[object]], single_use: bool = False) -> Iterator[Done]:
         """Hand any jobs to the backend's workers."""
@@ -261,7 +269,8 @@ class BackendChecker:
             return Cache(self._store, self._pool.survey() if self._is_cached else None)
 
     def _name(self, case: str, budget: int) -> str:
-        return f"{case} {'full' if self._scope.full_size else budget}"
+        ids = " ".join((case, *self._originals.get(case, ())))
+        return f"{ids} {'full' if self._scope.full_size else budget}"
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:

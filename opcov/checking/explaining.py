@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 
 from opcov.cache.verdicts import Cache
 from opcov.records.cases import Case
@@ -34,6 +35,8 @@ class Guidance:
     # By blocker id and case id.
     explanations: dict[tuple[str, str], Explanation] = field(default_factory=dict)
     remedies: dict[str, Remedy] = field(default_factory=dict)
+    # By blocker id, a repro that holds the user's own values, since no stand-in shows the fault.
+    private: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,17 @@ def gather(
     verdicts: Mapping[str, Verdict],
     cache: Cache,
     with_remedies: bool,
+    originals: Mapping[str, Case] = MappingProxyType({}),
 ) -> Guidance:
+    """`originals` has the user's own values for each case whose stand-ins do not fail alike."""
     failing: dict[str, list[tuple[Case, Cause]]] = defaultdict(list)
+    private: dict[str, ExplainJob] = {}
     for case in sorted(cases.values(), key=lambda case: (_size(case), case.id)):
         for cause in verdicts[case.id].causes:
-            failing[cause.lowering.id].append((case, cause))
+            if case.id in originals:
+                private.setdefault(cause.lowering.id, ExplainJob(originals[case.id], cause))
+            else:
+                failing[cause.lowering.id].append((case, cause))
     names = {
         key: f"guide {with_remedies} {key} {[case.id for case, _ in found]}"
         for key, found in failing.items()
@@ -73,7 +82,15 @@ def gather(
         # A search that lost its worker might do better next time.
         if not any("worker" in (found.obstacle or "") for found in own.values()):
             cache.keep(names[blocker], _Kept(guidance.remedies.get(blocker, Remedy()), own))
+    jobs = [job for blocker, job in private.items() if blocker not in failing]
+    guidance.private.update(_private_repros(pool, title, jobs))
     return guidance
+
+
+def _private_repros(pool: Workers, title: str, jobs: list[ExplainJob]) -> dict[str, str]:
+    """Nothing else that these searches find is kept, since any of it may quote the values."""
+    found = _answers(pool, title, [[job] for job in jobs]).explanations
+    return {blocker: each.repro for (blocker, _), each in found.items() if each.repro}
 
 
 def _search(
@@ -88,6 +105,14 @@ def _search(
         [*_explain_jobs(found), *[_remedy_job(found, verdicts)] * with_remedies]
         for found in blockers
     ]
+    guidance = _answers(pool, title, batches)
+    for found in blockers if with_remedies else ():
+        key, cases = found[0][1].lowering.id, _spread([case for case, _ in found])
+        guidance.remedies[key] = replace(guidance.remedies[key], cases=cases)
+    return guidance
+
+
+def _answers(pool: Workers, title: str, batches: list[list[ExplainJob | RemedyJob]]) -> Guidance:
     guidance = Guidance()
     with progress(title, sum(map(len, batches))) as advance:
         while batches:
@@ -99,9 +124,6 @@ def _search(
                     again.append([job])
             batches = again
     _confirm_repros(pool, guidance.explanations)
-    for found in blockers if with_remedies else ():
-        key, cases = found[0][1].lowering.id, _spread([case for case, _ in found])
-        guidance.remedies[key] = replace(guidance.remedies[key], cases=cases)
     return guidance
 
 

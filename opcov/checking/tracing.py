@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opcov.errors import OpcovError, encodable
+from opcov.records.cases import Case
 from opcov.records.modes import GENERATE, MODES, recording_of
 from opcov.records.options import Scope, Sources
+from opcov.records.redaction import redacted_text
 from opcov.records.traces import Recording, Trace
 from opcov.records.wholes import Blueprint
 from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
@@ -36,6 +38,15 @@ class Traced:
     is_repeatable: bool = True
     # What the cache knows a library's model by.
     key: str | None = None
+    # For a trace that holds stand-ins, the same with the user's own values. It is never stored.
+    original: Trace | None = None
+
+    def originals(self) -> Iterator[tuple[str, Case]]:
+        """The id of each stand-in, with the case that it stands for."""
+        for mode, real in self.original.modes.items() if self.original else ():
+            for shared, own in zip(self.trace.modes[mode].uses, real.uses, strict=True):
+                if shared.case != own.case:
+                    yield shared.case.id, own.case
 
     def graph(self, mode: str) -> Path | str:
         return self.graphs.get(recording_of(self.trace.model, mode), _STORED)
@@ -107,6 +118,7 @@ def _assemble(done: Done) -> Traced:
     error = built.error
     if isinstance(done.result, Lost):
         error = f"the process that traced it {done.result.detail}"
+        error = redacted_text(error) if job.is_private else error
     modes, graphs = {}, dict[str, Path | str]()
     for mode in job.modes:
         note = by_mode.get(mode, Progress())
@@ -119,4 +131,8 @@ def _assemble(done: Done) -> Traced:
     bad_input = built.error if built.bad_input else None
     is_repeatable = error is None and all(n.graph or not n.error for n in by_mode.values())
     finished = kind.finished(trace, job.target)
-    return Traced(finished, graphs, bad_input, obstacle or blueprint, is_repeatable)
+    real = {mode: by_mode.get(mode, Progress()).original or modes[mode] for mode in modes}
+    original = replace(finished, modes=real) if job.is_private else None
+    return Traced(
+        finished, graphs, bad_input, obstacle or blueprint, is_repeatable, original=original
+    )

@@ -40,6 +40,7 @@ class WholeModelChecks:
         # The cases of the models whose checks are known.
         self.settled: set[str] = set()
         self._results: dict[View, WholeModel] = {}
+        self._private = {traced.trace.model for traced in models if traced.original}
         self._graphs: dict[View, tuple[Path | None, list[Case], Blueprint | str]] = {}
         for traced in models:
             for mode, recording in traced.trace.modes.items():
@@ -125,6 +126,7 @@ class WholeModelChecks:
             fatal=those(lambda verdict: verdict.outcome in ("crash", "timeout")),
             is_precise=bool(those(lambda verdict: AT_HIGHEST in verdict.notes)),
             blueprint=blueprint,
+            is_private=view[0] in self._private,
         )
         self._views[job] = view
         return job

@@ -51,7 +51,8 @@ def decode_run(content: bytes, origin: str) -> RunRecord:
         else row
         for row in run.models
     )
-    return replace(run, options=replace(run.options, modes=run.modes), models=tuple(models))
+    options = replace(run.options, modes=run.modes)
+    return replace(run, options=options, models=tuple(models), private={})
 
 
 def _contradictions(run: RunRecord) -> Iterator[str]:
@@ -84,5 +85,5 @@ def _contradictions(run: RunRecord) -> Iterator[str]:
 
 def encode_run(run: RunRecord, briefly: bool = False) -> bytes:
     """`briefly` leaves out the tables with a row for each case."""
-    left_out = (*_BULKY * briefly, *("shard",) * (run.shard is None))
+    left_out = ("private", *_BULKY * briefly, *("shard",) * (run.shard is None))
     return msgspec.json.encode({k: v for k, v in vars(run).items() if k not in left_out}) + b"\n"

@@ -40,6 +40,8 @@ class CaseJob:
     budget: int = BUDGET
     # What an earlier run gave. A reduced run that gives the same needs no other at full size.
     before: State | None = None
+    # For a stand-in, the calls with the user's own values. Those decide the verdict.
+    originals: tuple[Case, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -210,6 +210,8 @@ class GuidanceRow(Remedy):
     backend: str
     id: str
     explanations: tuple[Explained, ...]
+    # Where the repro lies, if only the user's own values show the fault.
+    private_repro: str | None = None
 
 
 @dataclass(frozen=True)
@@ -250,6 +252,8 @@ class RunRecord:
     ranking: tuple[Ranked, ...]
     fallback_ranking: tuple[RankedFallback, ...]
     hazard_ranking: tuple[RankedHazard, ...] = ()
+    # By path, the scripts that hold the user's own values. run.json leaves them out.
+    private: dict[str, str] = field(default_factory=dict)
 
     def backend(self, name: str) -> BackendInfo:
         return next(info for info in self.backends if info.name == name)

@@ -80,6 +80,8 @@ class Verdict:
     # False when this says more about the moment than about the case, as a crash may.
     repeatable: bool = True
     slow: tuple[Slowness, ...] = ()
+    # For a failure that the case's stand-in values do not show, the id of the original that does.
+    shown_by: str | None = None
 
     @property
     def state(self) -> State:

@@ -42,6 +42,8 @@ class GraphJob:
     is_precise: bool = False
     # Or why there is to be no live run.
     blueprint: Blueprint | str = "there is only its graph"
+    # Its values are the user's, and no message may quote them.
+    is_private: bool = False
 
     @property
     def spoils_worker(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from opcov import __version__
 from opcov.checking.checker import Checked
 from opcov.checking.explaining import Guidance
+from opcov.formats.private import private_file
 from opcov.records.names import without_overload
 from opcov.records.options import Scope
 from opcov.records.run import (
@@ -65,6 +66,11 @@ def summarise(traces: Sequence[Trace], checks: Sequence[Checked], scope: Scope) 
         weights={},
         ranking=(),
         fallback_ranking=(),
+        private={
+            private_file(checked.info.name, blocker): script
+            for checked in checks
+            for blocker, script in checked.guidance.private.items()
+        },
     )
     return with_rankings(run, {})
 
@@ -182,6 +188,9 @@ def _guidance_rows(backend: str, guidance: Guidance) -> Iterator[GuidanceRow]:
     for blocker, remedy in sorted(guidance.remedies.items()):
         own = tuple(explanations[blocker])
         yield GuidanceRow(backend=backend, id=blocker, explanations=own, **vars(remedy))
+    for blocker in sorted(guidance.private):
+        path = private_file(backend, blocker)
+        yield GuidanceRow(backend=backend, id=blocker, explanations=(), private_repro=path)
 
 
 def _case_rows(traces: Sequence[Trace], checked: Checked, mode: str) -> Iterator[CaseRow]:
@@ -212,5 +221,5 @@ def _case_rows(traces: Sequence[Trace], checked: Checked, mode: str) -> Iterator
             probe=case.probe,
             cached=case.id in checked.cached,
             seconds=round(verdict.seconds, 3),
-            models=tuple(users.get(case.id, ())),
+            models=tuple(dict.fromkeys(users.get(case.id, ()))),
         )

@@ -3,9 +3,11 @@
 import contextlib
 import pkgutil
 from dataclasses import replace
+from typing import TypeVar
 
 from opcov.backends.routes import Routes
 from opcov.calls.graph import Graph
+from opcov.records.redaction import redacted
 from opcov.records.verdicts import RouteResult, WholeModel
 from opcov.records.wholes import Blueprint, GraphJob
 from opcov.worker.backend import Backend
@@ -14,18 +16,26 @@ from opcov.worker.live.subject import BrokenRoute, Unavailable
 from opcov.worker.replay.check import check_whole_model
 from opcov.worker.replay.hazards import hazards_of
 
+T = TypeVar("T")
+
 
 def check_whole(backend: Backend, job: GraphJob) -> WholeModel:
     adapter = backend.adapter
     adapter.take_lookups()
+    graph = Graph.load(job.path) if job.path else Graph()
+    integers = graph.private_integers()
+
+    def shareable(record: T) -> T:
+        return redacted(record, integers) if job.is_private else record
+
+    discreet = Backend(adapter, lambda note: backend.notify(shareable(note)))
     with adapter.precise() if job.is_precise else contextlib.nullcontext():
-        whole = _check(backend, job)
+        whole = shareable(_check(discreet, graph, job))
     reason = whole.reason or ("it ran at the highest matmul precision" if job.is_precise else None)
     return replace(whole, reason=reason, asked=adapter.take_lookups())
 
 
-def _check(backend: Backend, job: GraphJob) -> WholeModel:
-    graph = Graph.load(job.path) if job.path else Graph()
+def _check(backend: Backend, graph: Graph, job: GraphJob) -> WholeModel:
     if job.mode.exports:
         return check_whole_model(backend, graph, job)
     routes: Routes = pkgutil.resolve_name(backend.adapter.routes)(backend.adapter)

@@ -14,7 +14,7 @@ from opcov.calls.graph import Graph, Step, lineage
 from opcov.records.cases import Case
 from opcov.records.traces import Recording, Site, Use
 from opcov.tracers.cases.aliases import shared_writes
-from opcov.tracers.cases.families import Family, family_of, stand_ins
+from opcov.tracers.cases.families import Family, family_of, representatives
 from opcov.tracers.cases.maker import CaseMaker, Detail
 from opcov.tracers.recording import bulk
 
@@ -106,7 +106,7 @@ def _replay(graph: Graph, values: dict[int, torch.Tensor]) -> Iterator[int]:
 
 
 def _thinned(drafts: list[_Draft], limit: int) -> list[_Draft]:
-    replaced = stand_ins([draft.family for draft in drafts], limit)
+    replaced = representatives([draft.family for draft in drafts], limit)
     for left_out, kept in replaced.items():
         drafts[kept].count += drafts[left_out].count
         drafts[kept].unread &= drafts[left_out].unread

@@ -28,7 +28,7 @@ def family_of(case: Case, label: Hashable) -> Family:
     return Family((_outline(case, lengths), label), size, lengths)
 
 
-def stand_ins(calls: Sequence[Family], limit: int) -> dict[int, int]:
+def representatives(calls: Sequence[Family], limit: int) -> dict[int, int]:
     """For the position of each call to leave out, that of the nearest one which is kept."""
     families: dict[Hashable, list[tuple[int, list[int], int]]] = defaultdict(list)
     for position, call in enumerate(calls):

@@ -1,7 +1,7 @@
 """Cutting one step out of a Graph as a Case that stands alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -96,11 +96,11 @@ class CaseMaker:
                 return case
             if not sketched or sum(sketched) > self._detail.tried_up_to:
                 return case
-            health = _health(case, [recipes.build(spec) for spec in case.tensors])
-            if health == _HEALTHY:
+            found = health(case, [recipes.build(spec) for spec in case.tensors])
+            if found == HEALTHY:
                 return case
-            real = real or _health(case, [self._values[s].clone() for s in outline.sources])
-            if health == real:
+            real = real or health(case, [self._values[s].clone() for s in outline.sources])
+            if found == real:
                 return case
         return cases[0]
 
@@ -169,10 +169,10 @@ class CaseMaker:
         return replace(case, tensors=tuple(specs))
 
 
-_HEALTHY = (True, True, True)
+HEALTHY = (True, True, True)
 
 
-def _health(case: Case, tensors: list[torch.Tensor]) -> tuple[bool, ...]:
+def health(case: Case, tensors: Iterable[torch.Tensor]) -> tuple[bool, ...]:
     """Whether the call runs, gives no NaN, and gives something other than zeros."""
     slots = dict(enumerate(tensors))
     try:

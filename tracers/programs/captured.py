@@ -9,6 +9,7 @@ import torch
 
 from opcov.calls.graph import Graph
 from opcov.records.modes import MODES, Mode
+from opcov.records.redaction import redacted_text
 from opcov.records.traces import Recording, Trace
 from opcov.tracers.job import cut_into_cases, library_versions
 from opcov.tracers.loading.loaders import Model
@@ -51,14 +52,13 @@ def report(captured: Captured, job: Job, notify: Callable[[Progress], None]) -> 
     gaps = [*filter(None, [captured.ending]), *graph.gaps]
     for mode in map(MODES.__getitem__, job.modes):
         if error := _obstacle(captured, mode):
-            notify(Progress(mode.name, Recording(error=error)))
+            notify(Progress(mode.name, Recording(error=redacted_text(error))))
             continue
         graph.gaps = [gap for gap in gaps if mode.differentiates or training.CUSTOM not in gap]
         if mode.differentiates:
             graph.requires_grad = tracked
             training.mark_differentiated(graph, captured.losses)
-        graphs = job.scratch if job.scope.whole_model else None
-        notify(cut_into_cases(mode.name, graph, Model(torch.nn.Module()), graphs))
+        notify(cut_into_cases(mode.name, graph, Model(torch.nn.Module()), job))
 
 
 def _obstacle(captured: Captured, mode: Mode) -> str | None:

@@ -99,6 +99,8 @@ class GraphBuilder:
         dispatched = (without_overload(str(dispatch.op)) for dispatch in log.dispatches)
         step.ops = list(dict.fromkeys((label(name, log.dispatches), *dispatched)))
         step.reads = to_host or any(dispatch.depends_on_data for dispatch in log.dispatches)
+        if step.reads or isinstance(result, list | np.ndarray):
+            self.graph.note_numbers(result)
         self._note_writes(step, inputs, log)
         in_place = bool(
             _IN_PLACE.fullmatch(base_name(name)) or kwargs.get("inplace") or step.writes

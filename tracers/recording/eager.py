@@ -141,6 +141,7 @@ class Recorder(TorchFunctionMode):
         if not (to_device or any(on_device)):
             result = func(*args, **kwargs)
             self._host.update(dict.fromkeys(tensors_in(result)))
+            self.builder.graph.note_numbers(result)
             return result
         site = Site(self._stack[-1], source_line(_frames()))
         result = self.builder.record(name, func, args, kwargs, site, to_host=to_device is False)

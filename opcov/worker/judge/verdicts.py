@@ -1,13 +1,17 @@
 """One case in, one verdict out."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import get_args
 
 from opcov.calls.arguments import Unsupported
+from opcov.calls.private_values import PrivateIntegers
 from opcov.errors import one_line
 from opcov.records.cases import Case
-from opcov.records.jobs import BUDGET, CaseJob
-from opcov.records.verdicts import FAILURES, Cause, State, Verdict
+from opcov.records.jobs import BUDGET, CaseJob, Stage
+from opcov.records.redaction import redacted
+from opcov.records.verdicts import FAILURES, Cause, Outcome, State, Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.judge import reduction
 from opcov.worker.judge.aliasing import check_aliasing
@@ -23,9 +27,28 @@ _CONFIRMED_UP_TO = 1 << 25
 
 def run_case(backend: Backend, job: CaseJob) -> Verdict:
     backend.adapter.take_lookups()
-    verdict = check_case(backend, job.case, job.after_crash, job.full_size, job.budget, job.before)
-    slow = slowness_of(backend, job.case, verdict)
-    return replace(verdict, slow=slow, asked=backend.adapter.take_lookups())
+
+    def check(case: Case, on: Backend = backend) -> Verdict:
+        verdict = check_case(on, case, job.after_crash, job.full_size, job.budget, job.before)
+        return replace(verdict, slow=slowness_of(on, case, verdict))
+
+    verdict = _on_originals(backend, job, check) if job.originals else check(job.case)
+    return replace(verdict, asked=backend.adapter.take_lookups())
+
+
+def _on_originals(backend: Backend, job: CaseJob, check: Callable[..., Verdict]) -> Verdict:
+    """The user's own values decide. A failure is told with the stand-ins, if they show it too."""
+    integers = PrivateIntegers.of_cases(job.originals)
+    discreet = Backend(backend.adapter, lambda note: backend.notify(redacted(note, integers)))
+    found = [(check(case, discreet), case) for case in job.originals]
+    verdict, case = max(found, key=lambda pair: get_args(Outcome).index(pair[0].outcome))
+    verdict = redacted(verdict, integers)
+    if verdict.outcome not in FAILURES:
+        return verdict
+    verdict = replace(verdict, shown_by=case.id)
+    backend.notify(Stage(verdict=verdict))
+    shared = check(job.case)
+    return shared if shared.state == verdict.state else verdict
 
 
 def check_case(

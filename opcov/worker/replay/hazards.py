@@ -1,12 +1,10 @@
 """What in a model's own calls makes it slow on a backend that compiles."""
 
-import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-import torch
-
+from opcov.calls import operations
 from opcov.calls.graph import Graph, Step, lineage
 from opcov.records.modes import Mode
 from opcov.records.names import base_name
@@ -97,17 +95,9 @@ def _programs(graph: Graph, steps: list[Step], keeps_history: bool) -> tuple[Sit
 
 def _compiled(step: Step) -> str:
     """What a program is compiled for. Operands and floats reach it as data, unlike indices."""
-    if step.ops and _takes_values(base_name(step.ops[0])):
+    if step.ops and operations.takes_values(step.ops[0]):
         return " ".join((step.call.op, *_SHAPES.findall(step.signature)))
     return _FLOATS.sub("", step.signature)
-
-
-@functools.cache
-def _takes_values(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    is_filling = re.search("tensor|full|fill", name) is not None
-    return is_filling or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
 def _chained(graph: Graph, steps: list[Step]) -> list[Step]:
