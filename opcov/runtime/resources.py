@@ -1,13 +1,12 @@
 """How much of the machine a run may use."""
 
-import contextlib
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from opcov.records.options import TIMEOUT, TRACE_TIMEOUT, require_positive
+from opcov.runtime import cgroups
 
 _BYTES_PER_WORKER = 4 << 30
 
@@ -29,7 +28,7 @@ class Resources:
         has_affinity = hasattr(os, "sched_getaffinity")
         cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
         fitting = _total_memory() // _BYTES_PER_WORKER
-        return self.workers or max(1, min(cores, fitting))
+        return self.workers or max(1, min(cores, fitting, *cgroups.core_limits()))
 
     def memory_bytes(self, workers: int) -> int:
         """The limit for each of so many workers."""
@@ -39,9 +38,5 @@ class Resources:
 
 
 def _total_memory() -> int:
-    """The machine's memory, or a container's share of it."""
-    limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    """The machine's memory, or the share of it that a container or a batch job has."""
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])
