@@ -3,7 +3,6 @@
 import contextlib
 import os
 import platform
-import shutil
 from pathlib import Path
 
 from opcov.formats.files import cache_folder, short_hash
@@ -13,11 +12,22 @@ _MOST_FILES = 60_000
 
 
 def programs_folder() -> Path:
-    """Machine code is for this machine alone. A folder that has grown too large starts afresh."""
+    """Machine code is for this machine alone. A folder that has grown too large loses half."""
     parent = cache_folder().absolute() / "programs"
     folder = parent / short_hash(platform.node())
     if sum(len(files) for _, _, files in os.walk(parent)) > _MOST_FILES:
-        shutil.rmtree(parent, ignore_errors=True)
+        _drop_older_half(parent)
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def _drop_older_half(parent: Path) -> None:
+    """Folders stay, since another run may be writing there. It compiles what it does not find."""
+    ages = {}
+    for path in (Path(folder, name) for folder, _, names in os.walk(parent) for name in names):
+        with contextlib.suppress(OSError):
+            ages[path] = path.stat().st_mtime_ns
+    for path in sorted(ages, key=ages.__getitem__)[: len(ages) // 2]:
+        with contextlib.suppress(OSError):
+            path.unlink()

@@ -29,7 +29,7 @@ class Store:
         self._path = cache_folder() / _NAME
         self._limit = limit
         self._connection: sqlite3.Connection | None = None
-        self._is_off = False
+        self._can_read = self._can_write = True
         self._written = 0
 
     def close(self) -> None:
@@ -71,16 +71,20 @@ class Store:
             self._execute(f"DELETE FROM results WHERE rowid IN ({older})")
 
     def _execute(self, statement: str, values: Any = ()) -> list[Any]:
-        for is_last_try in () if self._is_off else (False, True):
+        """A file that cannot be written, as on a full disk, is still read."""
+        reads = statement.startswith("SELECT")
+        for is_last_try in (False, True) if self._can_write or (reads and self._can_read) else ():
             try:
                 return self._connect().execute(statement, values).fetchall()
             except (sqlite3.Error, OSError) as error:
                 self.close()
                 if is_last_try:
-                    self._is_off = True
-                    print(f"opcov: going on without the cache: {error}", file=sys.stderr)
-                elif isinstance(error, sqlite3.Error) and "locked" not in str(error):
-                    for suffix in ("", "-wal", "-shm"):
+                    if self._can_write:
+                        doing = "the cache" if reads else "adding to the cache"
+                        print(f"opcov: going on without {doing}: {error}", file=sys.stderr)
+                    self._can_read, self._can_write = not reads, False
+                elif _is_corruption(error):
+                    for suffix in ("", "-journal", "-wal", "-shm"):
                         with contextlib.suppress(OSError):
                             Path(f"{self._path}{suffix}").unlink()
         return []
@@ -89,9 +93,22 @@ class Store:
         if self._connection is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._connection = sqlite3.connect(self._path, _WAIT_SECONDS, isolation_level=None)
-            for statement in ("PRAGMA journal_mode=WAL", "PRAGMA synchronous=NORMAL", _SCHEMA):
-                self._connection.execute(statement)
+            # A damaged row is then left to fail its checksum.
+            self._connection.text_factory = lambda text: text.decode(errors="replace")
+            # Waiting for the disk would cost more than most cases do. A killed run still leaves
+            # the file whole. A power cut may not, which costs the cache and no wrong verdict.
+            self._connection.execute("PRAGMA synchronous=OFF")
+            # WAL needs shared memory, which machines that share a network folder do not have.
+            # A file in that mode cannot leave it while an older release has it open.
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._connection.execute("PRAGMA journal_mode=TRUNCATE")
+            self._connection.execute(_SCHEMA)
         return self._connection
+
+
+def _is_corruption(error: Exception) -> bool:
+    """SQLITE_CORRUPT or SQLITE_NOTADB. Locks, full disks and I/O errors raise a subclass."""
+    return type(error) is sqlite3.DatabaseError
 
 
 def _checksum(key: str, depends: str, value: bytes) -> int:

@@ -1,18 +1,24 @@
 """Where opcov keeps things, and how it writes them."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
 import shutil
 import tempfile
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
-import psutil
 
 from opcov.errors import OpcovError
+
+_LOCK = ".lock"
+# After this long untouched, a scratch folder that has no lock is taken for abandoned.
+_ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 def cache_folder() -> Path:
@@ -31,7 +37,8 @@ def prepare_folder(folder: Path, way_out: str = "Choose another with --out.") ->
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Processes in two containers can have the same id.
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.write_bytes(content)
         draft.replace(path)
@@ -60,17 +67,55 @@ def scratch_folder() -> Iterator[Path]:
     """A private folder in the cache for one run's graphs and logs."""
     parent = cache_folder().absolute() / "scratch"
     prepare_folder(parent, "Set OPCOV_CACHE_DIR to another.")
+    host, kernel = os.uname().nodename, _kernel()
     # Graphs are large, and a run that was killed cannot have removed its own.
-    own = f"{os.uname().nodename}@"
-    for folder in parent.iterdir():
-        owner = re.fullmatch(re.escape(own) + r"(\d+)@.*", folder.name)
-        if owner and not psutil.pid_exists(int(owner[1])):
-            shutil.rmtree(folder, ignore_errors=True)
-    folder = Path(tempfile.mkdtemp(prefix=f"{own}{os.getpid()}@", dir=parent))
+    for other in parent.iterdir():
+        # Some network folders show a lock only on the machine that holds it.
+        if {host, kernel} & set(other.name.split("@")[:2]) and _is_abandoned(other):
+            remove_tree(other)
+    folder = Path(tempfile.mkdtemp(prefix=f"{host}@{kernel}@", dir=parent))
     try:
-        yield folder
+        with (draft := folder / f"{_LOCK}.new").open("wb") as lock:
+            # It gets its name once it is held, so that no other run finds it free.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.rename(folder / _LOCK)
+            yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_tree(folder)
+
+
+def _kernel() -> str:
+    """A name that a machine shares with its containers until it restarts."""
+    try:
+        return "k" + short_hash(Path("/proc/sys/kernel/random/boot_id").read_text())
+    except OSError:
+        return "k" + short_hash(os.uname().nodename)
+
+
+def _is_abandoned(folder: Path) -> bool:
+    """A run holds its folder's lock until it ends, however it ends.
+
+    A folder without one is being made, or is an older release's, or lies where locks do not work.
+    """
+    try:
+        if not (folder / _LOCK).exists():
+            return time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS
+        with (folder / _LOCK).open("r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove what can be, including folders that admit no one, as overlayfs leaves them."""
+    for parent, children, _ in os.walk(folder):
+        for child in (Path(parent, name) for name in children):
+            with contextlib.suppress(OSError):
+                if not child.is_symlink():
+                    child.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def repro_file(backend: str, op: str, blocker: str, case: str) -> str:
