@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opcov.backends import cures, device_messages, fingerprint
+from opcov.backends import cures, device_messages
 from opcov.backends.descriptors import DEVICE_PREFIX
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
@@ -213,15 +213,8 @@ class Adapter:
 
     def code(self) -> Code | None:
         """Digests of the backend's code. With None, which a plug-in inherits, nothing is cached."""
-        if type(self) is not Adapter:
-            return None
-        # torch's own libraries are too large to read on every run.
-        stats = [
-            (p.name, p.stat().st_size, p.stat().st_mtime_ns)
-            for p in fingerprint.files_of(torch)
-            if p.suffix in (".py", ".so", ".dylib")
-        ]
-        return Code(fingerprint.digest(stats), fingerprint.digest(stats))
+        # A plain device's code is in packages, all of which the survey covers.
+        return Code("", "") if type(self) is Adapter else None
 
     def outline(self) -> Outline | None:
         """What each entry of its table leads to, if its lowerings are Python."""

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from opcov.backends import contents, fingerprint
+
 # A context keeps the types and constants of every program that was built in it.
 _PROGRAMS_PER_CONTEXT = 100
 _SLOW_SECONDS = 0.1
@@ -23,7 +25,7 @@ def lighten_compilation() -> None:
     # Some lowerings compile the same slow program on every call, and workers share others.
     # Two builds, and two edits of one lowering, share most of even their smallest programs.
     kept = os.environ.get("OPCOV_PROGRAMS")
-    folder = kept or os.environ.get("OPCOV_SCRATCH")
+    folder = (kept and _for_this_compiler(kept)) or os.environ.get("OPCOV_SCRATCH")
     if folder and not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", os.path.join(folder, "jax"))
         least = 0 if kept else _SLOW_SECONDS
@@ -34,6 +36,17 @@ def lighten_compilation() -> None:
     if make and jax.__version__.startswith(_KNOWN) and not os.environ.get("OPCOV_NO_JAX_PATCH"):
         contexts = (each for _ in itertools.count() for each in [make()] * _PROGRAMS_PER_CONTEXT)
         mlir.make_ir_context = contexts.__next__
+
+
+def _for_this_compiler(parent: str) -> str | None:
+    """JAX knows its compiler by version, so an edited one would be handed another's programs."""
+    if not (memory := os.environ.get("OPCOV_DIGESTS")):
+        return None
+    names, on_cpu = ("jax", "jaxlib", "jax_plugins", "libtpu"), jax.default_backend() == "cpu"
+    read = [contents.read(root, memory, on_cpu) for name in names for root in contents.locate(name)]
+    if any(found.changed_ns >= contents.started_ns() for found in read):
+        return None
+    return os.path.join(parent, fingerprint.digest([found.digest for found in read]))
 
 
 @contextlib.contextmanager

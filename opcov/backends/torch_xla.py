@@ -1,10 +1,10 @@
 """PyTorch/XLA. Its lowerings are C++, so its counters tell what ran where."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,7 +13,7 @@ import torch_xla
 import torch_xla.backends
 from torch_xla.debug import metrics
 
-from opcov.backends import fingerprint
+from opcov.backends import contents, fingerprint
 from opcov.backends.base import Adapter, Dialect, Evidence
 from opcov.records.backends import Settings
 from opcov.records.jobs import Code
@@ -114,11 +114,10 @@ class TorchXla(Adapter):
         )
 
     def code(self) -> Code:
-        binaries = (
-            sys.modules[name].__file__ for name in sorted(sys.modules) if name.startswith("_XLAC")
-        )
-        files = [*fingerprint.files_of(torch_xla), *(Path(file) for file in binaries if file)]
-        digest = fingerprint.digest_files(files)
+        names = ("torch_xla", *sorted(name for name in sys.modules if name.startswith("_XLAC")))
+        roots = (root for name in names if "." not in name for root in contents.locate(name))
+        memory, on_cpu = os.environ.get("OPCOV_DIGESTS"), self.platform == "cpu"
+        digest = fingerprint.digest([contents.read(root, memory, on_cpu).digest for root in roots])
         return Code(digest, digest)
 
     def hardware(self) -> str:

@@ -1,18 +1,21 @@
-"""The traces of library models, kept for as long as no file that made them is touched."""
+"""The traces of library models, kept for as long as no package that made them changes."""
 
 import contextlib
 import functools
-import importlib.util
+import importlib.metadata
 import os
+import re
 import sys
-from collections.abc import Iterable
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 import opcov
+from opcov.backends import contents, startup
 from opcov.cache.store import Store, digest
+from opcov.formats.files import digests_folder
 from opcov.records.options import Scope
 from opcov.records.traces import Trace
 from opcov.tracers.kinds import KINDS
@@ -21,22 +24,32 @@ from opcov.tracers.messages import Target
 
 class KeptTraces:
     def __init__(self, scope: Scope) -> None:
+        self._began = time.time_ns()
         self._store = Store()
         self._scope = scope
-        self._stamp = functools.cache(_stamp)
+        self._read: dict[str, contents.Contents] = {}
+        self._new: dict[str, bytes] = {}
+        self._stamp = functools.cache(self._stamp_of)
+        self._is_patched = functools.cache(lambda: bool(startup.patches()))
 
     def close(self) -> None:
+        # A package that changed since its digest was taken may not be the one that was traced.
+        if self._new and all(_read(root).changed_ns < self._began for root in self._read):
+            for key, value in self._new.items():
+                self._store.put(key, "", value)
         self._store.close()
 
     def key(self, target: Target) -> str | None:
-        """None for a model that more than its name and its library's code go into."""
+        """None for a model that more than its name and its libraries' code go into."""
         kind, scope = KINDS[target.kind], self._scope
         is_elsewhere = "/" in target.location or os.path.lexists(target.location)
-        if kind.is_users_code or is_elsewhere or scope.pretrained:
+        if kind.is_users_code or is_elsewhere or scope.pretrained or self._is_patched():
             return None
-        libraries = sorted({name.partition(".")[0] for name in kind.preloads(target)})
-        stamps = [self._stamp(name) for name in (opcov.__name__, "torch", *libraries)]
-        return digest(repr((target, replace(scope, ops=()), stamps))) if libraries else None
+        libraries = {name.partition(".")[0] for name in kind.preloads(target)}
+        if not libraries:
+            return None
+        stamp = self._stamp(tuple(sorted({"torch", *libraries} - {opcov.__name__})))
+        return digest(repr((target, replace(scope, ops=()), stamp)))
 
     def recall(self, key: str) -> Trace | None:
         for _, _, value in self._store.get([key]):
@@ -47,21 +60,60 @@ class KeptTraces:
     def keep(self, key: str, trace: Trace) -> None:
         # An integer may be too wide to encode.
         with contextlib.suppress(OverflowError):
-            self._store.put(key, "", msgspec.msgpack.encode(trace))
+            self._new[key] = msgspec.msgpack.encode(trace)
+
+    def _stamp_of(self, libraries: tuple[str, ...]) -> str:
+        """The files of these and of all that they use, without importing any."""
+        installed = sorted(path.name for entry in sys.path for path in Path(entry).glob("*-info"))
+        # Reading every distribution's metadata would take as long as the rest of a warm run.
+        key = digest(repr(("requirements", installed, libraries)))
+        names = next((value.decode().split() for *_, value in self._store.get([key])), None)
+        if names is None:
+            names = _with_requirements(libraries)
+            self._store.put(key, "", " ".join(names).encode())
+        roots = [os.path.dirname(opcov.__file__), *(r for name in names for r in _roots(name))]
+        self._read |= {root: _read(root) for root in roots if root not in self._read}
+        read = [self._read[root] for root in roots]
+        digests = [each.digest for each in read]
+        return digest(repr((installed, sys.version, digests, startup.variables(read[1:]))))
 
 
-def _stamp(package: str) -> str:
-    """A package's files, and which other packages there are, without importing any."""
-    spec = importlib.util.find_spec(package)
-    folders = (spec and spec.submodule_search_locations) or ()
-    installed = sorted(path.name for entry in sys.path for path in Path(entry).glob("*-info"))
-    return digest(repr((installed, sorted(stat for each in folders for stat in _sources(each)))))
+def _read(root: str) -> contents.Contents:
+    return contents.read(root, digests_folder(), on_cpu=True)
 
 
-def _sources(folder: str) -> Iterable[tuple[str, int, int]]:
-    for parent, children, names in os.walk(folder, followlinks=True):
-        children[:] = (name for name in children if name not in ("__pycache__", "include"))
-        for path in (os.path.join(parent, name) for name in names if name.endswith(".py")):
-            with contextlib.suppress(OSError):
-                stat = os.stat(path)
-                yield path, stat.st_mtime_ns, stat.st_size
+def _roots(name: str) -> list[str]:
+    """This process may have the current folder on its path, which a tracer does not."""
+    copies = (os.path.abspath(os.path.join(entry, name)) for entry in sys.path)
+    packages = (copy for copy in copies if os.path.isfile(os.path.join(copy, "__init__.py")))
+    return list(dict.fromkeys((*contents.locate(name), *packages)))
+
+
+def _with_requirements(libraries: tuple[str, ...]) -> list[str]:
+    """The top-level modules of libraries, of their extras, and of whatever those need."""
+    modules: dict[str, set[str]] = {}
+    needs: dict[str, list[str]] = {}
+    for distribution in importlib.metadata.distributions():
+        name = _normalised(distribution.metadata["Name"] or "")
+        if name in needs:
+            # An earlier one on the path hides it.
+            continue
+        listed = re.findall(
+            r"^(\w+)(?:/|\.py,|\.\S*so,)", distribution.read_text("RECORD") or "", re.M
+        )
+        declared = (distribution.read_text("top_level.txt") or "").split()
+        modules[name] = set(filter(str.isidentifier, (*listed, *declared))) - {"__pycache__"}
+        is_library = bool(modules[name].intersection(libraries))
+        wanted = (each for each in distribution.requires or () if is_library or "extra" not in each)
+        needs[name] = list(map(_normalised, wanted))
+    reached = set[str]()
+    pending = [name for name, own in modules.items() if own.intersection(libraries)]
+    while pending:
+        if (name := pending.pop()) in needs and name not in reached:
+            reached.add(name)
+            pending += needs[name]
+    return sorted({"numpy", *libraries}.union(*(modules[name] for name in reached)))
+
+
+def _normalised(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()

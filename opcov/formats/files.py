@@ -25,6 +25,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("OPCOV_CACHE_DIR") or platformdirs.user_cache_dir("opcov"))
 
 
+def digests_folder() -> str:
+    """Where the digests of installed packages are remembered."""
+    return str(cache_folder().absolute() / "digests")
+
+
 def prepare_folder(folder: Path, way_out: str = "Choose another with --out.") -> None:
     """Create a folder and prove it writable, before any long work that would be lost."""
     try:

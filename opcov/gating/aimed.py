@@ -28,6 +28,7 @@ from opcov.records.aiming import Outline, OutlineJob
 from opcov.records.backends import Settings
 from opcov.records.jobs import Code, Survey
 from opcov.runtime.environments import BackendSpec
+from opcov.runtime.local import trusted
 from opcov.runtime.pool import Server
 from opcov.runtime.resources import Resources
 
@@ -170,12 +171,16 @@ def _prepare(on: Stand, contest: Contest, change: Change, found: Findings) -> Ca
             )
         if setting and other and setting.build == other.build:
             found.notes.append(f"Both interpreters have the same files of {info.name}. Rebuild it?")
-    if on.resources.cache:
-        on.plain.use_cache(on.store, setting, fingerprint.digest_files(_SAMPLERS))
-        base.use_cache(on.store, other, _digest(change.before) if base.root else "")
-        found.notes += filter(None, [base.cache.why_empty(f"base {on.spec.name}")])
-    key = fingerprint.digest(info.libraries["torch"], fingerprint.digest_files(_SAMPLERS))
-    return Cache(on.store, Survey(key, key, Code(key, key)) if on.resources.cache else None)
+    setting = trusted(setting) if on.resources.cache else None
+    if setting is None:
+        return Cache(on.store, None)
+    on.plain.use_cache(on.store, setting, "")
+    other = trusted(other) if on.against else setting
+    base.use_cache(on.store, other, _digest(change.before) if base.root else "")
+    found.notes += filter(None, [base.cache.why_empty(f"base {on.spec.name}")])
+    # OpInfo's index rests on these alone, and is slow to make.
+    key = fingerprint.digest(setting.parts["opcov"], setting.parts["the files of torch"])
+    return Cache(on.store, Survey(key, key, Code(key, key)))
 
 
 def _chosen(aims: Sequence[Aim], globs: tuple[str, ...]) -> list[Aim]:
@@ -253,7 +258,3 @@ def _account(contest: Contest, found: Findings, terms: Terms) -> None:
 
 def _digest(tree: Tree) -> str:
     return fingerprint.digest(sorted(tree.items()))
-
-
-# The cases that are made from OpInfo depend on the tracer, which no verdict does.
-_SAMPLERS = sorted((Path(__file__).parent.parent / "tracers").glob("[clr]*/*.py"))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from opcov.backends.descriptors import describe
-from opcov.cache.programs import programs_folder
 from opcov.cache.store import Store, digest
 from opcov.cache.verdicts import Cache
 from opcov.errors import OpcovError
@@ -18,7 +17,7 @@ from opcov.records.cases import Case
 from opcov.records.jobs import Code, Survey
 from opcov.records.verdicts import Cause, Verdict
 from opcov.runtime.environments import BackendSpec
-from opcov.runtime.local import DevicePool
+from opcov.runtime.local import DevicePool, worker_variables
 from opcov.runtime.pool import Done, Lost, Server, StartError
 from opcov.runtime.resources import Resources
 
@@ -30,8 +29,7 @@ _BATCH = 32
 def start_server(spec: BackendSpec, settings: Settings, scratch: Path, is_cached: bool) -> Server:
     """It imports torch at once, so that this overlaps with other work."""
     server = Server(scratch)
-    variables = spec.environment() | dict.fromkeys(("TMPDIR", "OPCOV_SCRATCH"), str(scratch))
-    variables["OPCOV_PROGRAMS"] = str(programs_folder() if is_cached else scratch)
+    variables = {"OPCOV_PROGRAMS": str(scratch)} | worker_variables(spec, scratch, is_cached)
     arguments = (spec.adapter, spec.name, settings)
     try:
         server.execute(spec.python, variables, "opcov.worker.builds:Builds", *arguments)
@@ -51,6 +49,8 @@ class Build:
         self._pool = DevicePool(server, resources)
         self.cache = Cache(Store(), None)
         self.deadline = math.inf
+        # The setting that its cache goes by, until its own workers have confirmed it.
+        self._assumed: Survey | None = None
 
     def run(
         self,
@@ -60,6 +60,10 @@ class Build:
         later: list[Any] | None = None,
     ) -> Iterator[Done]:
         orders = [[On(self.root, job, self.deadline) for job in batch] for batch in batches]
+        if orders and (assumed := self._assumed):
+            self._assumed = None
+            if self.setting() != assumed:
+                self._pool.later.is_in_doubt = True
         try:
             for done in self._pool.run(orders, single_use, tag and (lambda on: tag(on.job))):
                 yield replace(done, job=done.job.job)
@@ -88,9 +92,13 @@ class Build:
         return self.ask(SettingJob(bool(self.root)))
 
     def use_cache(self, store: Store, setting: Survey | None, code: str) -> None:
+        """The setting may be another build's, so that this one need not start."""
         if setting:
+            self._assumed = setting if self.root else None
             key, parts = digest(f"gate {setting.key} {code}"), {**setting.parts, "the base": code}
-            own = replace(setting, key=key, code=Code(code, code), parts=parts)
+            own = replace(
+                setting, key=key, code=Code(code, code), parts=parts, later=self._pool.later
+            )
             self.cache = Cache(store, own)
 
     def examine(

@@ -46,7 +46,7 @@ def load(is_cached: bool) -> Calls:
     """Unpacking every trace takes seconds, which each edit would cost again."""
     files, path = bundled_files(), cache_folder() / "bundled-calls"
     sources = (*files.values(), Path(__file__), Path(inspect.getfile(Case)))
-    stamp = digest(repr([(s, s.stat().st_size, s.stat().st_mtime_ns) for s in sources])).encode()
+    stamp = digest(repr([(s, s.stat().st_size, s.stat().st_ctime_ns) for s in sources])).encode()
     with contextlib.suppress(OSError, msgspec.DecodeError):
         head, _, body = (path.read_bytes() if is_cached else b"").partition(b"\n")
         if head == b"%s %d" % (stamp, zlib.crc32(body)):

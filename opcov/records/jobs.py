@@ -71,6 +71,26 @@ class Code:
 
 
 @dataclass(frozen=True)
+class Loaded:
+    """A worker's note of the packages that it has loaded, each by its folder or its one file."""
+
+    roots: tuple[str, ...] = ()
+    # Why the files may not be what was loaded.
+    doubt: str | None = None
+
+
+@dataclass
+class Later:
+    """What a backend's workers have loaded beyond their survey. It grows as they report."""
+
+    started_ns: int = 0
+    # Whether the packages lie on other machines, where the cache cannot read them.
+    is_remote: bool = False
+    roots: set[str] = field(default_factory=set)
+    is_in_doubt: bool = False
+
+
+@dataclass(frozen=True)
 class Survey:
     # Covers all that a verdict rests on but its case and the table's entries.
     key: str
@@ -83,6 +103,27 @@ class Survey:
     parts: dict[str, str] = field(default_factory=dict, compare=False)
     # All that is installed beside the backend, with which a live run builds its model.
     packages: str = ""
+    # Why the key may not cover all that a verdict rests on. Nothing is cached then.
+    doubt: str | None = None
+    later: Later = field(default_factory=Later, compare=False)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a machine has some code, and digests of it."""
+
+    place: str
+    python: str
+    # Empty where binaries may differ, as between a release for CPUs and one for accelerators.
+    binaries: str = ""
+    # Whether a cluster's nodes must load it. Other code has to match only if they do.
+    is_needed: bool = True
+
+
+@dataclass(frozen=True)
+class SourcesJob:
+    handler = "opcov.worker.sources:run_sources"
+    chosen: dict[str, Source]
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,9 @@ from opcov.backends.descriptors import describe
 from opcov.cache.memo import VOLATILE, Memo
 from opcov.cache.programs import programs_folder
 from opcov.errors import OpcovError, printable
+from opcov.formats.files import digests_folder
 from opcov.records.backends import BackendInfo
-from opcov.records.jobs import Survey, SurveyJob
+from opcov.records.jobs import Later, Loaded, Survey, SurveyJob
 from opcov.records.options import Scope
 from opcov.runtime.environments import BackendSpec
 from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, Worker
@@ -32,6 +35,29 @@ def _platform(name: str) -> str:
     return "gpu" if name.lower() in ("cuda", "rocm") else name.lower()
 
 
+def worker_variables(spec: BackendSpec, scratch: Path, is_cached: bool) -> dict[str, str]:
+    """What a backend's server needs beside the user's own variables."""
+    # Workers are killed, so they cannot remove their own temporary files.
+    variables = spec.environment() | dict.fromkeys(("TMPDIR", "OPCOV_SCRATCH"), str(scratch))
+    if is_cached:
+        variables["OPCOV_PROGRAMS"] = str(programs_folder())
+        variables["OPCOV_DIGESTS"] = digests_folder()
+        variables["OPCOV_STARTED"] = str(time.time_ns())
+    return variables
+
+
+def trusted(survey: Survey | None) -> Survey | None:
+    """The survey, unless it has a doubt, which the user is then told."""
+    if survey and survey.doubt:
+        _going_without_cache(survey.doubt)
+        return None
+    return survey
+
+
+def _going_without_cache(why: str) -> None:
+    print(printable(f"opcov: going on without the cache: {why}"), file=sys.stderr)
+
+
 class DevicePool(Pool):
     """Workers that may turn out to run on an accelerator."""
 
@@ -39,6 +65,23 @@ class DevicePool(Pool):
         count = resources.worker_count()
         super().__init__(server, Limits(count, resources.timeout, resources.memory_bytes(count)))
         self._resources = resources
+        self.later = Later(time.time_ns())
+
+    def run(
+        self,
+        batches: Iterable[Sequence[Any]],
+        single_use: bool = False,
+        tag: Callable[[Any], Hashable] | None = None,
+        later: list[Any] | None = None,
+    ) -> Iterator[Done]:
+        """Takes in what a job loaded before handing on its result, which may be cached."""
+        for done in super().run(batches, single_use, tag, later):
+            for note in (note for note in done.notes if isinstance(note, Loaded)):
+                self.later.roots.update(note.roots)
+                if note.doubt and not self.later.is_in_doubt:
+                    self.later.is_in_doubt = True
+                    _going_without_cache(note.doubt)
+            yield replace(done, notes=[n for n in done.notes if not isinstance(n, Loaded)])
 
     def runs_on(self, backend: str, platform: str) -> None:
         asked = _asked_platform(backend)
@@ -77,14 +120,10 @@ class LocalWorkers(DevicePool):
         # What an earlier run found, until a worker has to start and can be asked.
         self._known = self._memo.recall()
         self._name = spec.name
+        self._is_cached = resources.cache
         handler = ("opcov.worker.jobs:Checker", spec.adapter, spec.name, scope.settings)
         try:
-            # Workers are killed, so they cannot remove their own temporary files.
-            variables = spec.environment() | dict.fromkeys(
-                ("TMPDIR", "OPCOV_SCRATCH"), str(scratch)
-            )
-            if resources.cache:
-                variables["OPCOV_PROGRAMS"] = str(programs_folder())
+            variables = worker_variables(spec, scratch, resources.cache)
             # The memo does not go by these, so nothing that it vouches for may.
             variables |= dict.fromkeys(VOLATILE, "")
             self._server.execute(spec.python, variables, *handler)
@@ -105,16 +144,17 @@ class LocalWorkers(DevicePool):
         later: list[Any] | None = None,
     ) -> Iterator[Done]:
         batches = list(filter(None, batches))
-        if (batches or later) and (known := self._known):
-            self._known = None
-            if known != (self.describe(), self._survey()):
-                self._memo.forget()
-                raise OpcovError(f"{self._name} changed while it started. Run the command again.")
+        if batches or later:
+            self._confirm()
         return super().run(batches, single_use, tag, later)
 
     def preload(self, modules: Iterable[str]) -> None:
         # A library may open an accelerator as it is imported, and no fork could use it after that.
         if (self._known or self._idle) and self.describe().platform == "cpu":
+            if self._is_cached:
+                # The survey is of the backend alone, whichever models a run has.
+                self._confirm()
+                _ = self.surveyed
             self.retire_idle()
             self._server.preload(modules)
 
@@ -126,13 +166,21 @@ class LocalWorkers(DevicePool):
         return info
 
     def survey(self) -> Survey | None:
-        if self._known:
-            return self._known[1]
-        if found := self._survey():
+        found = trusted(self._known[1] if self._known else self.surveyed)
+        if found and not self._known:
             self._memo.keep(self.describe(), found)
-        return found
+        return found and replace(found, later=self.later)
 
-    def _survey(self) -> Survey | None:
+    def _confirm(self) -> None:
+        """Ask a worker what the memo had said for it."""
+        known, self._known = self._known, None
+        if known and known != (self.describe(), self.surveyed):
+            self._memo.forget()
+            raise OpcovError(f"{self._name} changed while it started. Run the command again.")
+
+    @cached_property
+    def surveyed(self) -> Survey | None:
+        """What a worker says, with any doubt that it has."""
         # The limit for one call says nothing about how long reading the backend may take.
         limits, self.limits = (
             self.limits,
@@ -141,8 +189,6 @@ class LocalWorkers(DevicePool):
         (done,) = self.run([[SurveyJob()]])
         self.limits = limits
         if isinstance(done.result, Lost):
-            print(
-                printable(f"opcov: going on without the cache: {done.result.text}"), file=sys.stderr
-            )
+            _going_without_cache(done.result.text)
             return None
         return done.result

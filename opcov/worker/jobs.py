@@ -16,12 +16,15 @@ from typing import Any
 import torch
 import torch._dynamo  # Dispatch modes import it on first use, which each worker would repeat.
 
+from opcov.backends import startup
 from opcov.backends.base import Adapter
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.guidance import ExplainJob
-from opcov.records.jobs import CaseJob
+from opcov.records.jobs import CaseJob, Loaded
 from opcov.records.wholes import GraphJob
+from opcov.worker import survey
 from opcov.worker.backend import Backend
+from opcov.worker.loaded import Loads
 
 # As the user set them, before a backend adds its own.
 _INHERITED = dict(os.environ)
@@ -37,13 +40,21 @@ class Checker:
         # Once here, and not in each worker.
         for job in (CaseJob, GraphJob, ExplainJob):
             pkgutil.resolve_name(job.handler)
+        if "OPCOV_PROGRAMS" in os.environ and (settings.imports or startup.patches()):
+            # A patched compiler's programs must not outlive the run.
+            os.environ["OPCOV_PROGRAMS"] = os.environ["OPCOV_SCRATCH"]
+        self._loads = Loads()
+        survey.at_start[:] = [self._loads.take()]
 
     def start(self) -> BackendInfo:
         # There is a worker for each core, and one thread adds up in the same order everywhere.
         torch.set_num_threads(1)
         warnings.simplefilter("ignore")
         adapter = self.adapter
+        # What the server has imported since, for models, is no part of the backend.
+        self._unreported = [self._loads.take()]
         adapter.start()
+        survey.at_start.append(self._loads.take())
         folder = Path(adapter.package.__file__ or "").parent
         return BackendInfo(
             name=adapter.name,
@@ -61,6 +72,12 @@ class Checker:
         result = pkgutil.resolve_name(job.handler)(Backend(self.adapter, notify), job)
         if isinstance(job, GraphJob) and job.path and job.path.stat().st_size > _LARGE_BYTES:
             _give_memory_back()
+        # A worker that ran the user's code ends here, and what it found is not cached.
+        if "OPCOV_DIGESTS" in os.environ and not getattr(job, "spoils_worker", False):
+            notes, self._unreported = (*self._unreported, self._loads.take()), []
+            for note in notes:
+                if note != Loaded():
+                    notify(note)
         return result
 
 

@@ -2,27 +2,27 @@
 
 import importlib.metadata
 import os
+import pkgutil
 import platform
 import re
 import sys
-from pathlib import Path
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-import opcov
+from opcov.backends import contents, startup
 from opcov.backends.base import Adapter
-from opcov.backends.fingerprint import digest, digest_files, files_of
-from opcov.records.jobs import SHARED_CODE, Code, Survey, SurveyJob
+from opcov.backends.descriptors import DEVICE_PREFIX, describe
+from opcov.backends.fingerprint import digest
+from opcov.records.jobs import SHARED_CODE, Code, Loaded, Survey, SurveyJob
 from opcov.worker.backend import Backend
+from opcov.worker.sources import judge
 
-_LIBRARIES = re.compile(r"jax|xla|tpu|torch|numpy|scipy|dtypes|flax|nvidia|triton|opt.einsum", re.I)
-_VARIABLES = re.compile(
-    r"(XLA|JAX|PJRT|LIBTPU|TPU|TORCH|PYTORCH|PT_XLA|TF|ATEN|MKL|ONEDNN|DNNL|CUDA|CUBLAS|NVIDIA)"
-)
-# Names of cache folders, and what torch itself sets for each process.
-_IRRELEVANT = re.compile(r".*(CACHE_DIR|CACHE_PATH|_HOME)")
-# No verdict depends on these parts of opcov. Every other file counts as the judge.
-_DOWNSTREAM = ("cli", "fixing", "gating", "reports", "results", "tracers")
+# Installing one of these can add a platform or a kernel, though nothing has imported it yet.
+_PLUG_INS = re.compile(r"jax|xla|tpu|torch|numpy|scipy|dtypes|flax|nvidia|triton|opt.einsum", re.I)
+# What this worker had loaded once its backend had started.
+at_start: list[Loaded] = []
 
 
 def run_survey(backend: Backend, job: SurveyJob) -> Survey | None:
@@ -32,48 +32,72 @@ def run_survey(backend: Backend, job: SurveyJob) -> Survey | None:
 def survey(adapter: Adapter, code: Code | None) -> Survey | None:
     if code is None:
         return None
-    own = Path(opcov.__file__).parent
-    judge = [file for file in files_of(opcov) if file.relative_to(own).parts[0] not in _DOWNSTREAM]
-    plugged = (type(adapter).__module__, *adapter.settings.imports)
-    packages = [sys.modules[name.partition(".")[0]] for name in plugged]
-    imported = [digest_files(files_of(package)) for package in packages if package is not opcov]
+    package = os.path.dirname(adapter.package.__file__ or "")
+    read = _read({root for loaded in at_start for root in loaded.roots}, adapter.platform == "cpu")
+    files = defaultdict(list)
+    for root, found in read.items():
+        # `code` tells the lowerings of a Python backend apart.
+        is_in_code = root == package and describe(adapter.name).is_python
+        files[os.path.basename(root)].append(found.stale_bytecode if is_in_code else found.digest)
+    own = judge(os.environ.get("OPCOV_DIGESTS"))
     metadata = [found.metadata for found in importlib.metadata.distributions()]
-    everything = sorted((found["Name"] or "", found["Version"] or "") for found in metadata)
-    installed = [pair for pair in everything if _LIBRARIES.search(pair[0])]
+    everything = sorted({(found["Name"] or "", found["Version"] or "") for found in metadata})
     libraries = [(each.__name__, each.__version__) for each in adapter.libraries]
-    variables = sorted(
-        pair
-        for pair in os.environ.items()
-        if _VARIABLES.match(pair[0]) and not _IRRELEVANT.match(pair[0])
-    )
-    machine = (platform.machine(), torch.backends.cpu.get_cpu_capability(), adapter.hardware())
+    versions = (sys.version_info[:2], torch.version.git_version, libraries)
     settings = (adapter.name, adapter.settings, adapter.effective_settings())
-    build = (sys.version_info[:2], torch.version.git_version, libraries)
-    own_code = digest_files(judge)
-    shared = digest(own_code, imported, build, settings)
-    key = digest(shared, code.core, installed, variables, machine)
-    unimported = [file for package in (adapter.package, *packages) for file in files_of(package)]
+    machine = (platform.machine(), torch.backends.cpu.get_cpu_capability(), adapter.hardware())
     parts = {
-        "opcov": digest(own_code, imported),
-        "the installed libraries": digest(build, installed),
+        "opcov": own.digest,
+        "the installed libraries": digest(
+            versions, [p for p in everything if _PLUG_INS.search(p[0])]
+        ),
+        **{f"the files of {name}": digest(sorted(each)) for name, each in sorted(files.items())},
         "the settings": digest(settings),
-        "the environment's variables": digest(variables),
+        "the environment's variables": digest(startup.variables(read.values())),
         "the machine": digest(machine),
-        **{f"shared code in {file}": share for file, share in code.files.items()},
         SHARED_CODE: code.core,
     }
-    paths = _paths([*judge, *unimported])
-    return Survey(key, digest(shared, code.whole), code, paths, parts, digest(everything))
-
-
-def _paths(files: list[Path]) -> tuple[bytes, ...]:
-    """Whatever this process has read its code from, and the folders where more could appear."""
-    modules = (
-        getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
+    everywhere = {"opcov": own, **read}
+    paths = {*startup.paths(), *map(os.path.dirname, read)}
+    paths.update(path for found in everywhere.values() for path in found.paths)
+    began = contents.started_ns()
+    changed = [name for name, found in everywhere.items() if found.changed_ns >= began]
+    return Survey(
+        key=digest(parts),
+        build=digest(own.digest, versions, settings, code.whole),
+        code=code,
+        paths=tuple(sorted(os.fsencode(path) for path in paths if not _is_scratch(path))),
+        parts=parts | {f"shared code in {file}": share for file, share in code.files.items()},
+        packages=digest(everything, _importable()),
+        doubt=_doubt(adapter) or next((f"{name} changed during the run" for name in changed), None),
     )
-    found = {*map(str, files), *(file for file in modules if isinstance(file, str))}
-    hooks = (str(file) for folder in sys.path for file in Path(folder).glob("*.pth"))
-    paths = {*found, *map(os.path.dirname, found), *sys.path, *hooks, sys.executable}
-    # torch writes a module of its own there each time that it is imported.
-    scratch = os.environ.get("OPCOV_SCRATCH", "\0")
-    return tuple(sorted(os.fsencode(path) for path in paths if not path.startswith(scratch)))
+
+
+def _read(roots: set[str], on_cpu: bool) -> dict[str, contents.Contents]:
+    memory, ordered = os.environ.get("OPCOV_DIGESTS"), sorted(roots)
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(lambda root: contents.read(root, memory, on_cpu), ordered)
+        return dict(zip(ordered, found, strict=True))
+
+
+def _doubt(adapter: Adapter) -> str | None:
+    """Why digests may not cover what the backend does."""
+    # An accelerator's installed package is the backend itself. Any other import is a patch.
+    is_accelerator = adapter.name.startswith(DEVICE_PREFIX) and adapter.platform != "cpu"
+    for name in adapter.settings.imports:
+        roots = contents.locate(name.partition(".")[0])
+        if not (is_accelerator and all(map(contents.is_installed, roots))):
+            return f"--import {name} may patch the backend in ways that opcov cannot follow"
+    for path in startup.patches():
+        return f"{path} runs at start-up, and may patch the backend"
+    return None
+
+
+def _importable() -> list[tuple[str, list[str]]]:
+    """Where each name leads, since a package may come to hide another."""
+    folders = (folder for folder in sys.path if not _is_scratch(folder))
+    return [(each, [module.name for module in pkgutil.iter_modules([each])]) for each in folders]
+
+
+def _is_scratch(path: str) -> bool:
+    return path.startswith(os.environ.get("OPCOV_SCRATCH", "\0"))
