@@ -17,12 +17,13 @@ from typing import Any
 from opcov.errors import OpcovError, one_line
 from opcov.formats.files import scratch_folder
 from opcov.records.backends import BackendInfo
-from opcov.records.jobs import Survey
+from opcov.records.jobs import Later, Source, Survey
 from opcov.records.options import Scope
 from opcov.records.verdicts import WholeModel
 from opcov.records.wholes import GraphJob
+from opcov.runtime import chosen
 from opcov.runtime.environments import resolve_backend
-from opcov.runtime.local import LocalWorkers
+from opcov.runtime.local import LocalWorkers, trusted
 from opcov.runtime.pool import Done, StartError
 from opcov.runtime.resources import Resources
 
@@ -38,6 +39,9 @@ class _Setup:
     backend: str
     scope: Scope
     resources: Resources
+    # What the user has chosen on the client, which a node must not replace with its own.
+    sources: dict[str, Source]
+    variables: dict[str, str]
     # What every node must have, once the first ones have been asked.
     build: str | None = None
     on_accelerator: bool = False
@@ -51,7 +55,9 @@ class ClusterWorkers:
             raise OpcovError("--scheduler needs Dask. Install opcov's `dask` extra.") from None
         self._dask: Any = distributed
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
-        self._setup = _Setup(uuid.uuid4().hex, backend, scope, resources)
+        choices = chosen.sources(backend, scope.settings), chosen.variables()
+        self._setup = _Setup(uuid.uuid4().hex, backend, scope, resources, *choices)
+        self._later = Later(is_remote=True)
         self._nodes: list[tuple[BackendInfo, Survey | None]] = []
         try:
             self._client = self._dask.Client(resources.scheduler, timeout=10, set_as_default=False)
@@ -108,7 +114,8 @@ class ClusterWorkers:
     def survey(self) -> Survey | None:
         """Only where the nodes are alike in everything, hardware included."""
         first, *others = (survey for _, survey in self._nodes)
-        return first if all(other == first for other in others) else None
+        is_alike = all(other == first for other in others)
+        return trusted(replace(first, later=self._later)) if first and is_alike else None
 
     def retire_idle(self) -> None:
         pass
@@ -120,6 +127,7 @@ class ClusterWorkers:
         tag: Callable[[Any], Hashable] | None = None,
         later: list[Any] | None = None,
     ) -> Iterator[Done]:
+        self.describe()
         tasks = _tasks(batches)
         running = self._dask.as_completed(loop=self._client.loop)
         sent: dict[Any, list[Any]] = {}
@@ -146,7 +154,10 @@ class ClusterWorkers:
                 self._await_nodes()
                 room = 2 * sum(self._client.nthreads().values())
             future = next(running)
-            for job, done in zip(sent.pop(future), self._result(future), strict=True):
+            results, key = self._result(future)
+            # The cache cannot follow a node that joined unlike the others, or that loaded more.
+            self._later.is_in_doubt |= key != (self._nodes[0][1] and self._nodes[0][1].key)
+            for job, done in zip(sent.pop(future), results, strict=True):
                 yield replace(done, job=job)
 
     def _await_nodes(self) -> None:
@@ -201,6 +212,7 @@ class _Lane:
 
     def __init__(self, setup: _Setup) -> None:
         self.lock = threading.Lock()
+        chosen.require_variables(setup.variables)
         with contextlib.ExitStack() as stack:
             self.scratch = stack.enter_context(scratch_folder())
             self.workers = LocalWorkers(
@@ -208,7 +220,8 @@ class _Lane:
             )
             stack.callback(self.workers.close)
             self.workers.limits = replace(self.workers.limits, workers=1)
-            self.node = (self.workers.describe(), self.workers.survey())
+            self.node = (self.workers.describe(), self.workers.surveyed)
+            chosen.require_sources(setup.sources, self.workers)
             self.close = stack.pop_all().close
 
 
@@ -263,7 +276,8 @@ class _Parcel:
     ) -> None:
         self._setup, self._jobs, self._single_use, self._graph = setup, jobs, single_use, graph
 
-    def run(self, lease: _Lease) -> list[Done]:
+    def run(self, lease: _Lease) -> tuple[list[Done], str | None]:
+        """The results, and the key of the survey that covers them, if one does."""
         with _lane(self._setup) as lane, tempfile.NamedTemporaryFile(dir=lane.scratch) as file:
             if (build := _build(*lane.node)) != self._setup.build:
                 raise OpcovError(
@@ -273,4 +287,10 @@ class _Parcel:
             if self._graph is not None:
                 Path(file.name).write_bytes(self._graph)
                 jobs = [replace(jobs[0], path=Path(file.name))]
-            return [replace(done, job=None) for done in lane.workers.run([jobs], self._single_use)]
+            results = [
+                replace(each, job=None) for each in lane.workers.run([jobs], self._single_use)
+            ]
+            survey, later = lane.node[1], lane.workers.later
+            if survey is None or survey.doubt or later.roots or later.is_in_doubt:
+                return results, None
+            return results, survey.key
