@@ -25,6 +25,15 @@ inputs:
 runs:
   using: composite
   steps:
+    - name: Remove the reports of an earlier job, which a failure below would leave in place
+      shell: bash
+      run: |
+        for file in opcov-out/{,base/}gate.{json,md,xml}; do
+          if grep -qsE '^ "passed": |^\*\*(The gate|Good news)|name="opcov gate"' "$file"; then
+            rm "$file"
+          fi
+        done
+
     - name: Install opcov in an environment of its own
       shell: bash
       env:
@@ -70,9 +79,10 @@ runs:
             [[ $name == *@* ]] || name="$name@$PYTHON"
             flags+=(--backend "$name")
           done
-          rm -f "$out/gate.md"
-          "$RUNNER_TEMP/opcov/bin/opcov" gate "$@" "${flags[@]}" --out "$out" "${extra[@]}" || status=$?
-          if [ -f "$out/gate.md" ]; then cat "$out/gate.md" >> "$words.md"; fi
+          local code=0
+          "$RUNNER_TEMP/opcov/bin/opcov" gate "$@" "${flags[@]}" --out "$out" "${extra[@]}" || code=$?
+          if [ "$code" -gt 0 ]; then status=$code; fi
+          if [ "$code" -lt 2 ] && [ -f "$out/gate.md" ]; then cat "$out/gate.md" >> "$words.md"; fi
         }
         : > "$words.md"
         # A branch's first push has nothing but zeros before it.

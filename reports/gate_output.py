@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from opcov.errors import printable
 from opcov.formats.files import prepare_folder, write_atomically
@@ -46,11 +47,6 @@ class Places:
     junit: Path | None = None
     prints_json: bool = False
 
-    def prepare(self) -> None:
-        prepare_folder(self.out)
-        for file in filter(None, (self.markdown, self.junit)):
-            prepare_folder(file.parent, "Choose another file.")
-
 
 def as_json(
     passed: bool, regressions: Sequence[object], untested: Sequence[object], **more: object
@@ -77,11 +73,13 @@ def deliver(output: Output, places: Places) -> None:
     say(output.json if places.prints_json else output.text)
     if os.environ.get("GITHUB_ACTIONS") == "true":
         # The runner reads both streams, and the JSON must stand alone on its own.
-        say("\n".join(map(_annotation, output.marks)), is_aside=places.prints_json)
+        stream = sys.stderr if places.prints_json else sys.stdout
+        # The command line's streams escape workflow commands, and these are meant as such.
+        say("\n".join(map(_annotation, output.marks)), getattr(stream, "unguarded", stream))
 
 
-def say(text: str, is_aside: bool = False) -> None:
-    stream = sys.stderr if is_aside else sys.stdout
+def say(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
     try:
         print(text, file=stream, end="\n" * bool(text), flush=True)
     except BrokenPipeError:

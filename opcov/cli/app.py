@@ -12,8 +12,8 @@ from opcov.backends.versions import VERSION_SETS
 from opcov.cli import flags
 from opcov.cli.check_flags import check, run
 from opcov.cli.fix import fix
-from opcov.cli.gate_flags import gate
-from opcov.cli.streams import outlive_the_reader
+from opcov.cli.gate_flags import GateCommand, gate
+from opcov.cli.streams import guard_streams
 from opcov.errors import OpcovError, printable
 from opcov.records.options import TIMEOUT, TRACE_TIMEOUT
 
@@ -48,7 +48,7 @@ def _root(
 app.command()(check)
 # Whatever follows the script is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command()(gate)
+app.command(cls=GateCommand)(gate)
 app.command()(fix)
 
 
@@ -91,7 +91,7 @@ def trace(
     trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
     memory: flags.Memory = None,
 ) -> None:
-    """Store traces to check later or elsewhere. They can hold small weights and token ids."""
+    """Store traces to check later or elsewhere."""
     from opcov.cli import commands
 
     commands.trace(context, targets, out)
@@ -182,7 +182,7 @@ def create(name: Annotated[str, typer.Argument(help=", ".join(VERSION_SETS))]) -
 def main() -> None:
     # Leave by the same orderly path as Ctrl-C, which removes scratch files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    outlive_the_reader()
+    guard_streams()
     try:
         app(prog_name="opcov")
     except OpcovError as error:

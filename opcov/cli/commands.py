@@ -1,7 +1,8 @@
 """The commands that trace, check and list, once their arguments are parsed."""
 
 import json
-import sys
+import shlex
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +12,9 @@ import typer
 from opcov.backends.xla_source import XlaSource
 from opcov.checking.bench import Models, bench
 from opcov.checking.tracing import refuse_bad_input
-from opcov.cli import flags
+from opcov.cli import flags, outputs
 from opcov.errors import OpcovError, printable, suggestion
-from opcov.formats.files import file_stem, prepare_folder, write_atomically
+from opcov.formats.files import file_stem, prepare_folder, short_hash, write_atomically
 from opcov.formats.runfile import encode_run
 from opcov.formats.tracefile import write_trace
 from opcov.formats.weights import read_weights
@@ -31,6 +32,7 @@ from opcov.results.summary import trace_row
 from opcov.run import Run
 from opcov.runtime.environments import resolve_backends
 from opcov.runtime.resources import Resources
+from opcov.runtime.sandbox.session import sandbox
 from opcov.tracers import targets
 from opcov.tracers.kinds import Script
 from opcov.tracers.messages import Target
@@ -45,17 +47,29 @@ def run_script(context: typer.Context, script: Path, arguments: list[str]) -> No
     if not script.is_file():
         hint = suggestion(str(script), map(str, script.parent.glob("*.py")))
         raise OpcovError(f"{script} is not a file.{hint} Give the path of a Python script.")
-    target = Target(script.stem, Script.name, str(script.resolve()), arguments=tuple(arguments))
     scope, is_default = flags.scope_of(context), not context.params["mode"]
     scope = replace(scope, modes=program_modes(trains=True)) if is_default else scope
-    _check(context, scope, lambda: [target], only_traced_modes=is_default)
+    notes = []
+    if context.params["scheduler"] and scope.whole_model:
+        scope = replace(scope, whole_model=False)
+        notes.append("its module was not run on the cluster, where nothing would guard your files")
+    location = str(script.resolve())
+    with sandbox([location, *arguments]) as box:
+        words = tuple(map(box.inside, arguments))
+        target = Target(script.stem, Script.name, box.inside(location), arguments=words)
+
+        def finish(run: RunRecord) -> RunRecord:
+            run = _with_notes(run, box.note, *notes)
+            return _in_traced_modes(run) if is_default else run
+
+        _check(context, scope, lambda: [target], finish)
 
 
 def _check(
     context: typer.Context,
     scope: Scope,
     find: Callable[[], Models],
-    only_traced_modes: bool = False,
+    finish: Callable[[RunRecord], RunRecord] = lambda run: run,
 ) -> None:
     given, (_, resources, sources) = context.params, _options(context)
     shard, out = parse_shard(given.get("shard")), Path(given["out"])
@@ -64,11 +78,16 @@ def _check(
     names = list(map(targets.name_of, models))
     weights = read_weights(Path(given["weights"]), names) if given["weights"] else None
     xla_source = XlaSource(Path(given["xla_source"])) if given["xla_source"] else None
+    outputs.refuse_foreign(outputs.of_check(out, names))
     prepare_folder(out)
-    run, bad_inputs = run_check(
-        models, specs, scope, resources, sources, guides=given["guides"], shard=shard
-    )
-    run = _in_traced_modes(run) if only_traced_modes else run
+    outputs.set_run_aside(out)
+    try:
+        run, bad_inputs = run_check(
+            models, specs, scope, resources, sources, guides=given["guides"], shard=shard
+        )
+    except OpcovError as error:
+        raise OpcovError(f"{error}{_way_back(out)}") from None
+    run = finish(run)
     run = with_rankings(run, weights) if weights else run
     run = with_sources(run, xla_source.locate) if xla_source else run
     try:
@@ -82,12 +101,23 @@ def _check(
     if not given["as_json"]:
         print_next_steps(run, out)
     if bad_inputs:
-        raise OpcovError(bad_inputs[0])
+        raise OpcovError(bad_inputs[0] + _way_back(out))
     # A shard may hold no model, or only such as have no trace.
     ran_live = any(row.evidence == "live" for row in run.models)
     if not (shard or ran_live) and all(row.verdict == "unchecked" for row in run.verdicts):
         first = run.models[0]
-        raise OpcovError(f"Nothing could be checked. {first.model}: {first.reason}")
+        raise OpcovError(f"Nothing could be checked. {first.model}: {first.reason}{_way_back(out)}")
+    (out / outputs.PREVIOUS).unlink(missing_ok=True)
+
+
+def _way_back(out: Path) -> str:
+    if not (kept := out / outputs.PREVIOUS).exists():
+        return ""
+    return f" (`opcov report --run {shlex.quote(str(kept))}` brings the last results back.)"
+
+
+def _with_notes(run: RunRecord, *notes: str) -> RunRecord:
+    return replace(run, traces=tuple(replace(t, notes=(*notes, *t.notes)) for t in run.traces))
 
 
 def _in_traced_modes(run: RunRecord) -> RunRecord:
@@ -105,6 +135,7 @@ def coverage(context: typer.Context, texts: list[str], out: Path, as_json: bool)
     scope, resources, sources = _options(context)
     specs = resolve_backends(context.params["backend"], bool(resources.scheduler))
     models = targets.resolve(texts)
+    outputs.refuse_foreign(outputs.in_folder(out, outputs.COVERAGE))
     prepare_folder(out)
     with bench(specs, scope, resources) as started:
         traced = started.trace(models, sources)
@@ -125,9 +156,22 @@ def coverage(context: typer.Context, texts: list[str], out: Path, as_json: bool)
         )
 
 
+def _trace_files(models: Models) -> dict[str, str]:
+    """By model. Names that differ, such as `f:a` and `f-a`, can have one stem."""
+    stems = {name: file_stem(name) for name in map(targets.name_of, models)}
+    counts = Counter(stems.values())
+    return {
+        name: f"{stem}.json" if counts[stem] == 1 else f"{stem}-{short_hash(name)}.json"
+        for name, stem in stems.items()
+    }
+
+
 def trace(context: typer.Context, texts: list[str], out: Path) -> None:
     scope, resources, sources = _options(context)
     models = targets.resolve(texts, sources)
+    files = _trace_files(models)
+    patterns = dict.fromkeys(files.values(), outputs.TRACE) | outputs.LEDGER
+    outputs.refuse_foreign(outputs.in_folder(out, patterns))
     prepare_folder(out)
     with bench((), scope, resources) as started:
         traced = started.trace(models, sources)
@@ -135,7 +179,7 @@ def trace(context: typer.Context, texts: list[str], out: Path) -> None:
     for each in traced:
         if each.bad_input:
             continue
-        path = out / f"{file_stem(each.trace.model)}.json"
+        path = out / files[each.trace.model]
         recordings = each.trace.modes
         failed = all(recording.error for recording in recordings.values())
         usable |= not failed
@@ -152,6 +196,3 @@ def trace(context: typer.Context, texts: list[str], out: Path) -> None:
     refuse_bad_input(traced)
     if not usable:
         raise OpcovError("No model could be traced. The causes are above.")
-    print(
-        "Traces can hold small weights and token ids: look before you share one.", file=sys.stderr
-    )

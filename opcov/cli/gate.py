@@ -9,6 +9,7 @@ from opcov.backends.descriptors import DEFAULT_BACKEND
 from opcov.checking import selection
 from opcov.checking.bench import Bench, bench
 from opcov.checking.tracing import refuse_bad_input
+from opcov.cli import outputs
 from opcov.errors import OpcovError, printable
 from opcov.formats.baseline import PLATFORM, Baseline, read_baseline
 from opcov.formats.files import prepare_folder
@@ -56,7 +57,7 @@ def run_gate(request: Request) -> bool:
     if path and request.update:
         prepare_folder(path.parent, "Choose another file.")
     else:
-        request.places.prepare()
+        outputs.prepare_for_gate(request.places)
 
     with bench(specs, scope, request.resources) as started:
         traces, models, kept = _models(started, request, baseline, is_new)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, describe
+from opcov.cli import outputs
 from opcov.errors import OpcovError
 from opcov.formats.files import cache_folder, file_stem, short_hash
 from opcov.gating.aimed import Change, Terms, compare, stand
@@ -53,7 +54,7 @@ def run_gate_on_change(
     inside = package.parent.relative_to(repository.top).parts
     base = commit[:12] if commit.startswith(ref) else f"{ref} ({commit[:12]})"
     change = Change(base, "".join(f"{p}/" for p in inside), *repository.trees(package, commit))
-    places.prepare()
+    outputs.prepare_for_gate(places)
     with stand(spec, other, settings, resources) as started:
         found = compare(started, change, terms)
     deliver(output_of(found, places.out), places)

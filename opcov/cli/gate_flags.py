@@ -1,9 +1,11 @@
 """The flags of `opcov gate`."""
 
+import contextlib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from opcov.cli import flags
 from opcov.errors import OpcovError
@@ -15,6 +17,34 @@ _FOR_MODELS = (
     *("targets", "baseline", "update", "allow_stale", "mode", "dtype", "samples", "full_size"),
     *("torchbench", "torchbench_python", "shard", "scheduler"),
 )
+
+
+class GateCommand(TyperCommand):
+    """Removes the last gate's reports first of all, so that no way of failing leaves them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        lenient = type(ctx)(self, resilient_parsing=True, ignore_unknown_options=True)
+        given = self.make_parser(lenient).parse_args(list(args))[0]
+        if not (ctx.resilient_parsing or given.get("help") or given.get("update")):
+            _remove_reports(given)
+        return super().parse_args(ctx, args)
+
+
+def _remove_reports(given: dict[str, Any]) -> None:
+    from opcov.cli import outputs
+
+    out, markdown, junit = (
+        Path(given[name]) if isinstance(given.get(name), str) else None
+        for name in ("out", "markdown", "junit")
+    )
+    has_base = isinstance(given.get("base"), str)
+    outputs.remove_own(outputs.of_gate(out or (None if has_base else flags.OUT), markdown, junit))
+    if has_base and not out:
+        from opcov.cli.gate_base import default_out
+
+        # Outside a repository there is no such folder, as the gate will say.
+        with contextlib.suppress(OpcovError):
+            outputs.remove_own(outputs.of_gate(default_out(), None, None))
 
 
 def gate(

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 from opcov.backends.xla_source import XlaSource
+from opcov.cli import outputs
 from opcov.errors import OpcovError, printable, suggestion
 from opcov.formats.runfile import read_run
 from opcov.formats.weights import read_weights
@@ -40,16 +41,20 @@ def report(location: Path, weights: Path | None, xla_checkout: Path | None) -> N
     if xla_checkout:
         run = planning.with_sources(run, XlaSource(xla_checkout).locate)
     folder = location if location.is_dir() else location.parent
-    Run(run).save(folder)
-    print_summary(run)
-    print_next_steps(run, folder)
+    _save(run, folder)
+    if location.name == outputs.PREVIOUS:
+        location.unlink()
 
 
 def merge(shards: list[Path], out: Path) -> None:
-    run = merging.merge({str(shard): read_run(shard) for shard in shards})
-    Run(run).save(out)
+    _save(merging.merge({str(shard): read_run(shard) for shard in shards}), out)
+
+
+def _save(run: RunRecord, folder: Path) -> None:
+    outputs.refuse_foreign(outputs.of_check(folder, (trace.model for trace in run.traces)))
+    Run(run).save(folder)
     print_summary(run)
-    print_next_steps(run, out)
+    print_next_steps(run, folder)
 
 
 def what_if(ops: list[str], folder: Path) -> None:

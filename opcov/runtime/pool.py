@@ -20,6 +20,7 @@ import psutil
 from opcov.records.jobs import Stage
 from opcov.records.verdicts import Outcome
 from opcov.runtime import server
+from opcov.runtime.sandbox.session import confined
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 600
@@ -102,14 +103,17 @@ class Server:
     def execute(self, python: str, env: Mapping[str, str], entry: str, *arguments: Any) -> None:
         """Start under an interpreter, with the handler `module:Class` made from `arguments`."""
         descriptors = (self._far_control.fileno(), self._far_lifeline)
+        command, inherited = confined(
+            [python, server.__file__, *map(str, descriptors)], env.get("TMPDIR")
+        )
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [python, server.__file__, *map(str, descriptors)],
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env={**_ALLOCATOR, **os.environ, **env},
-                pass_fds=descriptors,
+                pass_fds=(*descriptors, *inherited),
                 start_new_session=True,
             )
         self._started(self._process.pid)

@@ -18,9 +18,16 @@ from opcov.calls.arguments import BACKEND
 
 _IDLE = "synchronize empty_cache set_device reset_peak_memory_stats"
 _COUNTS = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
+# Checkpoints save and restore the state of the device's generator, from which nothing draws.
+_SEEDING = "set_rng_state set_rng_state_all random.set_rng_state random.set_rng_state_all"
+_STATE = torch.zeros(16, dtype=torch.uint8)
 _ANSWERS: dict[str, Any] = {
     **dict.fromkeys((f"torch.cuda.{name}" for name in _IDLE.split()), None),
     **dict.fromkeys((f"torch.cuda.{name}" for name in _COUNTS.split()), 0),
+    **dict.fromkeys((f"torch.cuda.{name}" for name in _SEEDING.split()), None),
+    **dict.fromkeys(("torch.cuda.get_rng_state", "torch.cuda.random.get_rng_state"), _STATE),
+    "torch.cuda.get_rng_state_all": [_STATE],
+    "torch.cuda.random.get_rng_state_all": [_STATE],
     "torch.cuda.is_available": True,
     "torch.cuda.is_bf16_supported": True,
     "torch.cuda.device_count": 1,

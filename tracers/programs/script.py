@@ -3,16 +3,12 @@
 import ast
 import contextlib
 import io
-import os
 import signal
 import sys
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
-
-import torch
 
 from opcov.errors import shortened
 from opcov.tracers.messages import Job, Progress
@@ -20,6 +16,7 @@ from opcov.tracers.programs import loops
 from opcov.tracers.programs.captured import report
 from opcov.tracers.programs.cuda import serving_cuda
 from opcov.tracers.programs.recorder import ProgramRecorder
+from opcov.tracers.programs.refusals import refusal, renaming_by_copy
 from opcov.tracers.recording.sites import explained
 
 # A loop outside the script's own file cannot be ended, so the script is, after so many quiet steps.
@@ -64,7 +61,7 @@ def trace_script(job: Job, notify: Callable[[Progress], None]) -> None:
         code = compile(ast.fix_missing_locations(tree), str(path), "exec", dont_inherit=True)
         with (
             _stopping_after(job.seconds / 2),
-            _sparing_files(job.scratch, captured.notes),
+            renaming_by_copy(),
             contextlib.redirect_stderr(errors),
             recorder.watching(),
             serving_cuda(),
@@ -72,22 +69,27 @@ def trace_script(job: Job, notify: Callable[[Progress], None]) -> None:
             exec(code, vars(main))
     except _Stopped as why:
         captured.ending = f"the rest of the script, which was stopped when {why}"
-    except SystemExit as stop:
-        said = (
-            stop.code if isinstance(stop.code, str) else errors.getvalue().strip().split("\n")[-1]
-        )
-        if stop.code:
-            captured.ending = shortened(
-                f"the rest of the script, which exited: {said or stop.code}"
-            )
-    except Exception as error:
-        captured.ending = f"the rest of the script, which raised {explained(error)}"
+    except (Exception, SystemExit) as error:
+        captured.ending = _ending(error, errors.getvalue().strip().split("\n")[-1])
     loops.watches.clear()
     captured.notes += (
         f"the loop at {path.name}:{line} was stopped once its steps brought no new calls"
         for line in sorted(watch.ended)
     )
     report(captured, job, notify)
+
+
+def _ending(error: Exception | SystemExit, said: str) -> str | None:
+    """What was left unchecked. `said` is the last line that the script wrote to standard error."""
+    if not isinstance(error, SystemExit):
+        how, what, said = "raised", explained(error), ""
+    elif error.code:
+        how, what = "exited:", error.code if isinstance(error.code, str) else said or str(error)
+    else:
+        return None
+    if why := refusal(error, said):
+        return f"the rest of the script, since {why}: {shortened(what)}"
+    return f"the rest of the script, which {how} {shortened(what, 400)}"
 
 
 @contextlib.contextmanager
@@ -101,27 +103,3 @@ def _stopping_after(seconds: float) -> Iterator[None]:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-@contextlib.contextmanager
-def _sparing_files(scratch: Path, notes: list[str]) -> Iterator[None]:
-    """A model whose training was cut short must not take the place of the user's checkpoint."""
-    save, load, diverted = torch.save, torch.load, dict[str, Path]()
-    written: set[str] = set()
-
-    def saving(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(f, str | os.PathLike):
-            name = os.path.abspath(f)
-            if os.path.exists(name) and name not in (*written, *diverted):
-                diverted[name] = scratch / f"{os.getpid()}-saved-{len(diverted)}"
-                notes.append(f"torch.save left the existing {os.path.basename(name)} as it was")
-            written.add(name)
-            f = diverted.get(name, f)
-        save(obj, f, *args, **kwargs)
-
-    def loading(f: Any, *args: Any, **kwargs: Any) -> Any:
-        is_path = isinstance(f, str | os.PathLike)
-        return load(diverted.get(os.path.abspath(f), f) if is_path else f, *args, **kwargs)
-
-    with mock.patch.multiple(torch, save=saving, load=loading):
-        yield
