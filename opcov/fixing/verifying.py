@@ -14,6 +14,7 @@ from opcov.checking.bench import bench
 from opcov.checking.checker import BackendChecker
 from opcov.errors import OpcovError
 from opcov.fixing.choosing import failing_cases
+from opcov.fixing.line_endings import fitted
 from opcov.fixing.scratch import Scratch, scratch_copy
 from opcov.records.cases import Case
 from opcov.records.guidance import Fix, FixJob, ReproJob
@@ -82,11 +83,12 @@ class Fixer:
         fix, tried, notes = defect.remedy.fix, list[Fix](), list[str]()
         while fix:
             self.tell(f"Verifying this: {fix.summary}.")
-            with scratch.patched(patches.patch(self.layout, defect, fix)):
+            edit = replace(fix, diff=fitted(fix.diff, scratch.root))
+            with scratch.patched(patches.patch(self.layout, defect, edit)):
                 problem = self._uncured(scratch, defect, cases) or self._refused(scratch)
             if problem is None:
                 note = f"It cures {counted(len(cases), 'failing call')}, and passes the gate."
-                return Offer(patches.patch(self.layout, defect, fix, [note]), is_verified=True)
+                return Offer(patches.patch(self.layout, defect, edit, [note]), is_verified=True)
             tried.append(fix)
             notes.append(f"Tried and left out: {fix.summary}. {problem}")
             self.tell(problem)

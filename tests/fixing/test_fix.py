@@ -1,15 +1,19 @@
 """`opcov fix`, from a run to a patch in a checkout."""
 
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import check, opcov, write_model
+from helpers import COMMAND, check, opcov, write_model
 
 from opcov import OpcovError, Run
 from opcov.fixing.choosing import defects_named, failing_cases
+from opcov.fixing.line_endings import fitted
 from opcov.formats.runfile import read_run
 from opcov.records.cases import Call
 from opcov.reports.layout import Layout
@@ -159,3 +163,33 @@ def test_the_test_of_a_random_op_passes_once_it_is_fixed(tmp_path):
     done = opcov("fix", "exponential_", "--run", run["folder"])
     assert done.returncode == 0, done.stderr
     assert "def test_exponential_matches_cpu" in done.stdout
+
+
+def with_crlf(checkout):
+    subprocess.run(["git", "config", "core.autocrlf", "true"], cwd=checkout, check=True)
+    shutil.rmtree(checkout / "torchax")
+    subprocess.run(["git", "checkout", "-q", "."], cwd=checkout, check=True)
+    return checkout
+
+
+@pytest.mark.parametrize("autocrlf", ["true", "false"])
+def test_a_diff_is_fitted_to_files_with_crlf(layout, torchax_checkout, autocrlf):
+    checkout = with_crlf(torchax_checkout)
+    diff = fitted(layout.by_op["torchax", "aten.full_like"].remedy.fix.diff, checkout)
+    command = ["git", "-c", f"core.autocrlf={autocrlf}", "apply", "--whitespace=error"]
+    subprocess.run(command, input=diff.encode(), cwd=checkout, check=True)
+    edited = (checkout / re.search(r"^--- a/(.*)", diff, re.MULTILINE)[1]).read_bytes()
+    assert edited.count(b"\n") == edited.count(b"\r\n") > 0
+
+
+@pytest.mark.long
+def test_a_patch_verifies_and_applies_under_autocrlf(tmp_path, torchax_checkout):
+    checkout = with_crlf(torchax_checkout)
+    model, env = write_model(tmp_path, "m", "return (x * 2).erfc_()"), {"PYTHONPATH": str(checkout)}
+    check(tmp_path / "out", model, "--mode", "eager", "--no-whole-model", guides=True, env=env)
+    command = [*COMMAND, "fix", "erfc_", "--run", tmp_path / "out"]
+    patch = subprocess.check_output(command, cwd=checkout, env=os.environ | env)
+    subprocess.run(["git", "apply"], input=patch, cwd=checkout, check=True)
+    assert (
+        b"InplaceOp(torch.ops.aten.erfc),\r\n" in (checkout / "torchax/ops/jaten.py").read_bytes()
+    )
