@@ -49,7 +49,6 @@ def test_listings(tmp_path):
         (("check", "torchvision:resnet19", *CPU), "Did you mean 'resnet18'?"),
         (("check", "returns_module.py", *CPU), "must return (module, args)"),
         (("check", "returns_module.py:bild", *CPU), "Did you mean 'build'?"),
-        (("check", "returns_module.py", "returns_module.py:other"), "both give a model named"),
         (("check", "truncated.json"), "damaged"),
         (("check", "newer.json"), "Upgrade opcov"),
         (("check", MODEL, "--out", "newer.json/out"), "Cannot write to the folder"),

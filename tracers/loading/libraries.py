@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -98,7 +99,8 @@ def _transformers(name: str, pretrained: bool, head: str | None = None) -> Model
 
 
 def _config(transformers: Any, name: str, pretrained: bool) -> Any:
-    if name in transformers.CONFIG_MAPPING and not pretrained:
+    is_folder = os.path.isfile(os.path.join(name, transformers.CONFIG_NAME))
+    if name in transformers.CONFIG_MAPPING and not (pretrained or is_folder):
         return transformers.AutoConfig.for_model(name)
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
