@@ -330,3 +330,42 @@ def test_a_call_that_passes_only_without_its_defaults_says_so():
     verdict = check_case(backend, case)
     assert verdict.outcome == "ok"
     assert "without its trailing defaults, with which it raises TypeError" in verdict.notes[0]
+
+
+REPEATED = torch.tensor([1, 0, 1, 1])
+
+
+def _set_rows(x):
+    hidden = x.clone()
+    hidden[REPEATED, 1:] = x[:4, 1:] * 2
+    return hidden
+
+
+@pytest.mark.parametrize(
+    ("function", "op", "backwards"),
+    [
+        (
+            lambda x: x.index_copy(0, REPEATED, x[:4] * 2),
+            "index_copy",
+            lambda op, x, dim, index, source: op(x, dim, index.flip(0), source.flip(0)),
+        ),
+        (
+            lambda x: x.scatter(0, REPEATED[:, None], x[:4] * 2),
+            "scatter",
+            lambda op, x, dim, index, source: op(x, dim, index.flip(0), source.flip(0)),
+        ),
+        (
+            _set_rows,
+            "index_put_",
+            lambda op, x, indices, values, *_: op(x, [indices[0].flip(0)], values.flip(0)),
+        ),
+    ],
+)
+def test_any_value_written_to_a_repeated_index_may_win(function, op, backwards):
+    def shifted(real, x, *args):
+        values = [a + 1 if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+        return backwards(real, x, *values)
+
+    x = torch.arange(30.0).sin().view(6, 5)
+    assert verdict_of(function, x, **{op: backwards}).outcome == "ok"
+    assert verdict_of(function, x, **{op: shifted}).outcome == "wrong"

@@ -13,6 +13,7 @@ from opcov.calls.execute import run_on_cpu
 from opcov.calls.labels import label
 from opcov.calls.oplog import UNINITIALISED, OpLog, storage_of
 from opcov.worker.judge import canonical, rules
+from opcov.worker.judge.repeated_indices import Contest, contest_in
 from opcov.worker.trial import HALVES, TO_DOUBLE, Result, Trial, densified, is_inexact
 
 Values = dict[str, torch.Tensor]
@@ -83,7 +84,18 @@ class Reference:
             found = {name: value.masked_fill(self.undefined, 0) for name, value in found.items()}
         for slot, name in self.written.items():
             found[f"argument {name} afterwards"] = result.arguments[slot]
+        if self._contest and result is not self.result:
+            found = {
+                name: self._contest.settled(self.expected.get(name, value), value)
+                for name, value in found.items()
+            }
         return found
+
+    @cached_property
+    def _contest(self) -> Contest | None:
+        return (
+            None if self.trial.call.vjp or self.trial.same_choice else contest_in(self.dispatches)
+        )
 
     @cached_property
     def expected(self) -> Values:
@@ -125,6 +137,8 @@ class Reference:
     @property
     def has_free_choice(self) -> bool:
         """Whether the model reads something of which there is more than one right version."""
+        if self._contest:
+            return True
         if self.rule.form is not None:
             return list(self.expected) != ["values"]
         return self.undefined is not None or self.rule.comparison in ("distribution", "structure")
