@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from opcov.records.run import Blocker, Latent, ModelRow
-from opcov.reports import repairs, standing
+from opcov.reports import layer_plot, repairs, standing
 from opcov.reports.layout import Defect, Layout
 from opcov.reports.markdown import block, bullets, code, listed, prose
 
@@ -26,12 +26,18 @@ def guide(layout: Layout, model: str) -> str:
         parts.append("## Blockers")
     for number, (key, modes) in enumerate(blockers.items(), start=1):
         parts += _blocker(layout, model, number, layout.defects[key], modes)
+    if plotted := [row for row in rows if row.layers]:
+        parts.append("## Error by layer")
+    for row in plotted:
+        parts += [f"### {code(row.backend)} in {code(row.mode)}", layer_plot.caption(row.layers)]
+        parts.append(block(layer_plot.plot(row.layers), "text"))
     if slow := bullets(_per_view(rows, standing.slowdowns)):
         parts += ["## Right, but slow", slow]
     if unchecked := bullets(_per_view(rows, lambda row: map(code, row.unchecked))):
         parts += ["## Not checked", unchecked]
     if latent := {k: v for k, v in layout.latent.get(model, {}).items() if k not in blockers}:
-        parts += ["## Latent faults", "The model does not meet these, but calls like its own do."]
+        about = "These cannot reach the model's results, or only calls like its own meet them."
+        parts += ["## Latent faults", about]
     for key, found in latent.items():
         parts += _latent(layout, layout.defects[key], found)
     return "\n\n".join(parts) + "\n"

@@ -10,11 +10,11 @@ from urllib.parse import quote
 import jinja2
 
 from opcov.records.run import Blocker, CaseRow, Fault, ModelRow, TraceRow, View, by_view
-from opcov.reports import ledger, patches, repairs, standing
+from opcov.reports import layer_plot, ledger, patches, repairs, standing
 from opcov.reports.layout import Defect, Layout
 
 _ASSETS = files("opcov.reports")
-_SCRIPTS = ("page_parts.js", "page_lists.js", "page_details.js", "page.js")
+_SCRIPTS = ("page_parts.js", "page_lists.js", "page_layers.js", "page_details.js", "page.js")
 # For each op, the page holds its failing cases and this many of those nearest their tolerance.
 _CASES_PER_OP = 50
 _FAILING_PER_OP = 200
@@ -92,12 +92,18 @@ def _model(layout: Layout, trace: TraceRow) -> Json:
                 "gaps": list(standing.gaps(row)),
                 "slow": list(standing.slowdowns(row)),
                 "hazards": row.hazards,
+                "layers": _layers(row) if row.layers else None,
             }
             for row in layout.models[model]
         ],
         "blockers": [_met(layout, key[0], modes) for key, modes in layout.blockers(model).items()],
         "latent": list(layout.latent.get(model, ())),
     }
+
+
+def _layers(row: ModelRow) -> Json:
+    caption, decades = layer_plot.caption(row.layers), layer_plot.decades(row.layers)
+    return {"points": row.layers, "caption": caption, "decades": decades}
 
 
 def _met(layout: Layout, backend: str, modes: dict[str, Blocker]) -> Json:

@@ -95,15 +95,18 @@ function modelPage(_, query) {
     const items = model.rows.flatMap((row) => lines(row).map((line) => [`${viewName(row)}: `, line]));
     return items.length > 0 && section(title, bullets(items));
   };
+  const plotted = model.rows.filter((row) => row.layers);
   const latent = model.latent.map(([backend, id]) => defectOf({ backend, id }));
   return [
     model.model,
     make("div", { class: "card" }, facts(model.opening.map(([question, answer]) => [question.replace(/:$/, ""), inline(answer)]))),
     section("On each backend", table("statuses", statuses, model.rows)),
     model.blockers.length > 0 && section("Blockers, in order", model.blockers.map(blockerCard)),
+    plotted.length > 0 && section("Error by layer", plotted.map((row) =>
+      [make("h3", {}, viewName(row)), note(inline(row.layers.caption)), layerPlot(row.layers)])),
     perView("Right, but slow", (row) => row.slow.map(inline)),
     perView("Not checked", (row) => row.gaps.map((gap) => gap.join(": "))),
-    latent.length > 0 && section("Latent faults", note("The model does not meet these, but calls like its own do."), table("latent", [column.op, ["Backend", (row) => row.backend], column.severity, column.problem], latent)),
+    latent.length > 0 && section("Latent faults", note("These cannot reach its results, or only calls like its own meet them."), table("latent", [column.op, ["Backend", (row) => row.backend], column.severity, column.problem], latent)),
     section("Trace", facts([
       ["Sizes", model.approximate && "Approximate: the original's config was not at hand."],
       ["Notes", model.notes.join("; ")],

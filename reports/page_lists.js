@@ -71,7 +71,7 @@ function fixesPage(view) {
       : make("p", {}, "No lowering blocks a model here."),
     unknown > 0 && note(link("unchecked", inView(view), `${counted(unknown, "model")} could not be checked in full`), ", and may hide more."),
     changes.length > 0 && section("Changes to models", note("No lowering can fix these."), table("changes", advised, changes)),
-    view.latent.length > 0 && section("Latent faults", note("No model here meets these, but calls much like theirs do."), table("latent", latent, view.latent.map(withNames))),
+    view.latent.length > 0 && section("Latent faults", note("These block no model here: they cannot reach its results, or only calls much like its own meet them."), table("latent", latent, view.latent.map(withNames))),
     slowSections(view),
   ];
 }

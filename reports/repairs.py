@@ -44,7 +44,7 @@ def where_to_edit(defect: Defect) -> Iterator[str]:
         yield remedy.registration
     elif fault.verdict == "missing":
         yield "Register a kernel for it with `torch.library.impl`."
-    elif descriptor.files_hint:
+    elif descriptor.files_hint and fault.kind != "subgraph":
         yield descriptor.files_hint
     if fault.kind == "aliasing":
         yield (
@@ -56,6 +56,11 @@ def where_to_edit(defect: Defect) -> Iterator[str]:
 def _place(defect: Defect, fault: Fault) -> str:
     descriptor = describe(defect.backend)
     source = fault.source or (fault.id if descriptor.is_counter(fault.id) else None)
+    if fault.kind == "subgraph":
+        return (
+            "No one lowering is at fault, and nor is the model. Look at how the backend fuses or "
+            "compiles these calls, and at what it keeps between them."
+        )
     if source is None and not descriptor.is_python:
         return f"This backend does not report where it implements {code(fault.op)}."
     if fault.id == "torch.no_grad":

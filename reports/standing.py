@@ -49,6 +49,9 @@ def _first_step(layout: Layout, model: str) -> str:
             place = blocker.source if blocker.kind == "program" else None
             at = f"at {code(place)}" if place else f"where it calls {code(blocker.op)}"
             return f"Change the model {at}. {prose(blocker.advice or blocker.detail)}{after}"
+        if blocker.kind == "subgraph":
+            start = ", starting from its repro" * bool(defect.example and defect.example.repro)
+            return f"Fix {code(blocker.op)} in the backend ({blocker.severity}){start}.{after}"
         command = code(fix_command(layout, defect))
         return f"Fix {code(blocker.op)} ({blocker.severity}), starting from {command}.{after}"
     if obstacle := layout.traces[model].obstacle:
@@ -86,7 +89,10 @@ def grounds(row: ModelRow) -> str:
     """What follows the status: what it rests on, and what running the model whole showed."""
     if row.status == "untraced":
         return f"Nothing was checked, because it could not be traced: {code(row.reason)}"
-    return " ".join((f"This rests on {prose(row.grounds)}.", _whole(row), *_routes(row))).strip()
+    unreached = [f"The inputs never reach {listed(row.unreached)}."] * bool(row.unreached)
+    return " ".join(
+        (f"This rests on {prose(row.grounds)}.", _whole(row), *unreached, *_routes(row))
+    )
 
 
 def _whole(row: ModelRow) -> str:
@@ -95,13 +101,13 @@ def _whole(row: ModelRow) -> str:
         return f"The whole-model check was not run{reason}"
     if row.whole_model == "failed":
         return f"Run whole, it goes wrong{reason}"
+    if row.whole_model == "inconclusive":
+        return f"Run whole, it was shown neither right nor wrong{reason}"
     if row.unchecked:
         return "Parts of it were not checked, so the whole is not known to be right."
-    if row.whole_model_reason:
-        return f"It runs whole, and raises nothing{reason}"
     if row.blockers:
-        return "Nothing else was wrong behind its blockers."
-    return "The whole model runs right."
+        return f"Nothing else was wrong behind its blockers{reason}"
+    return f"The whole model runs right{reason}"
 
 
 def _routes(row: ModelRow) -> Iterator[str]:
@@ -110,6 +116,7 @@ def _routes(row: ModelRow) -> Iterator[str]:
         yield {
             "failed": f"It is {row.status} through {main}, and fails through {route}",
             "passed": f"It is {row.status} through {main}, and runs right through {route}",
+            "inconclusive": f"The route through {route} was shown neither right nor wrong",
             "not_run": f"The route through {route} was not run",
         }[other.result] + (f": {code(other.reason)}" if other.reason else ".")
 
@@ -124,6 +131,8 @@ def gaps(row: ModelRow) -> Iterator[tuple[str, str]]:
         yield "whole model not run", row.whole_model_reason or ""
     for found in (found for found in row.live if found.result == "not_run"):
         yield "route not run", ": ".join(filter(None, (found.route, found.reason)))
+    if row.unreached:
+        yield "not reached", ", ".join(row.unreached)
     if row.reduced:
         yield "reduced", f"{counted(row.reduced, 'call')} ran only at a reduced size"
     if row.left_out:

@@ -188,6 +188,9 @@ def _remarks(run: RunRecord) -> Iterator[str]:
             yield shortened(f"{backend.name} falls back to the CPU for {ops}")
     yield from _some(list(_slow_lowerings(run)), "slow lowerings in hazards.csv")
     yield from _some(list(_slow_models(run)), "hazards in hazards.csv")
+    partial = {row.model: row.unreached for row in run.models if row.unreached and not row.reason}
+    lines = [f"{model}: the inputs never reach {some(parts)}" for model, parts in partial.items()]
+    yield from _some(lines, "in the guides")
     for (name, mode), rows in by_view(run.latent).items():
         ops = ", ".join(dict.fromkeys(row.op for row in rows))
         yield shortened(f"Latent in {name} {mode} ({len(rows)}, see latent.csv): {ops}")

@@ -112,5 +112,7 @@ def cut_into_cases(mode: str, graph: Graph, model: Model, job: Job) -> Progress:
     try:
         graph.save(path)
     except (OSError, RuntimeError) as error:
-        return replace(found, error=f"its graph could not be stored: {one_line(error)}")
+        return replace(
+            found, error=f"its graph could not be stored: {one_line(error)}", is_lost=True
+        )
     return replace(found, graph=path)

@@ -64,6 +64,8 @@ class Progress:
     head: Trace | None = None
     # Without a mode, why there is no model. With one, why there is no graph.
     error: str | None = None
+    # There was to be a graph.
+    is_lost: bool = False
     bad_input: bool = False
     is_left_out: bool = False
     # With the head: how to build the one module of a longer program that can run live.

@@ -1,12 +1,15 @@
 """The ways in which users run a whole module on a torch device."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 
 from opcov.backends.base import Adapter
+from opcov.backends.dynamo import compiling_around
 from opcov.records.modes import Mode
 
 # A call's positional and keyword inputs.
@@ -17,12 +20,18 @@ Caller = Callable[[Inputs], tuple[Any, Gradients]]
 
 
 @dataclass(frozen=True)
-class Objective:
-    """What a training step differentiates, and by what."""
+class Harness:
+    """What a check needs of a route, beside the module's result."""
 
+    # What a training step differentiates.
     loss: Callable[[Any], torch.Tensor]
     # The tensors of a module and its inputs, by name. Tied ones stand under each of their names.
     variables: Callable[[torch.nn.Module, Inputs], dict[str, torch.Tensor]]
+    # Filled while `forward` runs. A route that traces it must put the real values in their place.
+    exposed: list[list[torch.Tensor]] = field(default_factory=list)
+    # A route that compiles a graph of calls makes those with a wanted signature under the watcher.
+    watcher: AbstractContextManager[Any] = field(default_factory=contextlib.nullcontext)
+    wanted: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -30,12 +39,14 @@ class Route:
     # As a user would write it.
     name: str
     # From a module that has been moved.
-    bind: Callable[[torch.nn.Module, Objective], Caller]
-    # Whether a function mode inside `forward` sees its calls, and changes nothing by that.
-    is_watchable: bool = True
+    bind: Callable[[Any, Harness], Caller]
+    # With `calls`, a function mode inside `forward` sees them all, and changes nothing by that.
+    watching: Literal["calls", "graph", "none"] = "calls"
+    # For a route that starts from a module and inputs on the CPU: what it makes of them.
+    convert: Callable[[torch.nn.Module, Inputs], Any] | None = None
 
 
-def by_call(module: Callable[..., Any], objective: Objective) -> Caller:
+def by_call(module: Callable[..., Any], harness: Harness) -> Caller:
     def call(inputs: Inputs) -> tuple[Any, Gradients]:
         with torch.no_grad():
             return module(*inputs[0], **inputs[1]), {}
@@ -43,20 +54,21 @@ def by_call(module: Callable[..., Any], objective: Objective) -> Caller:
     return call
 
 
-def by_backward(module: torch.nn.Module, objective: Objective) -> Caller:
+def by_backward(module: torch.nn.Module, harness: Harness) -> Caller:
     def step(inputs: Inputs) -> tuple[Any, Gradients]:
         module.zero_grad()
         with torch.enable_grad():
-            for tensor in objective.variables(module, inputs).values():
+            for tensor in harness.variables(module, inputs).values():
                 if not tensor.requires_grad:
                     tensor.requires_grad_()
             result = module(*inputs[0], **inputs[1])
-            objective.loss(result).backward()
-        return result, {name: t.grad for name, t in objective.variables(module, inputs).items()}
+            harness.loss(result).backward()
+        return result, {name: t.grad for name, t in harness.variables(module, inputs).items()}
 
     return step
 
 
+EXPORTED = "the exported graph"
 BACKWARD = Route("loss.backward()", by_backward)
 
 
@@ -74,8 +86,26 @@ class Routes:
     def move(self, module: torch.nn.Module) -> None:
         module.to(self.device)
 
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """From inside a running model."""
+        return tensor.to(self.device) if self.can_move else self.adapter.upload(tensor)
+
+    def is_traced(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is left over from tracing, and so has no values."""
+        return False
+
+    def reads_traced_value(self, error: BaseException) -> bool:
+        """Whether this is raised for Python that needs a value while the module is traced."""
+        return False
+
+    def uncarried(self, value: Any) -> str | None:
+        """The name of a class among inputs or results that the compiled route cannot pass."""
+        return None
+
     def of(self, mode: Mode) -> list[Route]:
         """The main route comes first."""
+        if mode.exports:
+            return [Route(EXPORTED, by_call), *self._converted()]
         if mode.differentiates:
             return self.training()
         return [self.compiled() if mode.compiles else self.eager]
@@ -84,8 +114,25 @@ class Routes:
         return [BACKWARD]
 
     def compiled(self) -> Route:
-        def bind(module: torch.nn.Module, objective: Objective) -> Caller:
+        def bind(module: torch.nn.Module, harness: Harness) -> Caller:
             torch._dynamo.reset()
-            return by_call(torch.compile(module, backend=self.adapter.compiler), objective)
+            compiler = compiling_around(self.adapter.compiler, harness.wanted, harness.watcher)
+            return by_call(torch.compile(module, backend=compiler), harness)
 
-        return Route("torch.compile", bind, is_watchable=False)
+        return Route("torch.compile", bind, "graph")
+
+    def _converted(self) -> list[Route]:
+        def convert(module: torch.nn.Module, inputs: Inputs) -> Callable[..., Any]:
+            with torch.no_grad():
+                program = torch.export.export(module, *inputs, strict=False)
+                # PyTorch would write code that guards their shapes, and nobody would run it.
+                program.example_inputs = None
+                run, count = (
+                    self.adapter.exported(program),
+                    len(program.graph_signature.user_outputs),
+                )
+            # Inputs that the program writes to come first.
+            return lambda *tensors: run(*tensors)[-count:]
+
+        name = self.adapter.export_route
+        return [Route(name, by_call, "none", convert)] if name else []

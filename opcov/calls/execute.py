@@ -56,7 +56,7 @@ def run_on_cpu(
     torch.default_generator.manual_seed(seed)
 
     def run(given: Mapping[int, Any]) -> Any:
-        with _autocast(call), log or OpLog():
+        with cpu_autocast(call), log or OpLog():
             return invoke(call, given, {}, seed)
 
     if call.vjp:
@@ -69,7 +69,7 @@ def run_on_cpu(
     return result
 
 
-def _autocast(call: Call) -> contextlib.AbstractContextManager[Any]:
+def cpu_autocast(call: Call) -> contextlib.AbstractContextManager[Any]:
     if call.autocast is None or call.policy:
         return contextlib.nullcontext()
     return torch.autocast("cpu", constant("dtype", call.autocast))

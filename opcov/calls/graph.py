@@ -53,7 +53,13 @@ class Graph:
     inexact: set[int] = field(default_factory=set)
     # What can be seen once the model has returned: outputs, inputs and state.
     results: list[int] = field(default_factory=list)
+    # By its name in the module, the slot of each weight and buffer at the end.
+    state: dict[str, int] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
+    # The paths of the submodules whose weights no call reads, and the gaps that leaves. Unlike the
+    # others, no run on these inputs can close them.
+    unreached: list[str] = field(default_factory=list)
+    open_gaps: list[str] = field(default_factory=list)
     # The Python numbers that the model was given, or read from its tensors.
     numbers: set[float] = field(default_factory=set)
 
@@ -120,6 +126,9 @@ class Graph:
             "requires_grad": sorted(self.requires_grad),
             "results": self.results,
             "numbers": list(self.numbers),
+            "state": self.state,
+            "unreached": self.unreached,
+            "open_gaps": self.open_gaps,
         }
         torch.save(
             {"structure": json.dumps(structure, default=asdict), "constants": self.constants}, path
@@ -138,6 +147,9 @@ class Graph:
             inexact=set(structure["inexact"]),
             results=structure["results"],
             numbers=set(structure["numbers"]),
+            state=structure["state"],
+            unreached=structure["unreached"],
+            open_gaps=structure["open_gaps"],
         )
 
 

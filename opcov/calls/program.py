@@ -1,7 +1,7 @@
 """Recorded calls as one fx module, which a compiler or an exporter can take whole."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -58,6 +58,11 @@ class ProgramBuilder:
                 self.nodes[slot] = (
                     self._graph.call_function(operator.getitem, pick) if is_sequence else node
                 )
+        return node
+
+    def add_function(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        node = self._graph.call_function(function, args)
+        self._first = self._first or node
         return node
 
     def finish(self, outputs: Iterable[fx.Node]) -> fx.GraphModule:

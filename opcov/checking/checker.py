@@ -11,7 +11,7 @@ from pathlib import Path
 from opcov.backends.descriptors import describe
 from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
-from opcov.checking.explaining import Guidance, gather
+from opcov.checking.explaining import Guidance, add_subgraph_repros, gather
 from opcov.checking.tracing import Traced
 from opcov.checking.whole_models import WholeModelChecks
 from opcov.errors import OpcovError
@@ -99,6 +99,9 @@ class BackendChecker:
         for view in views.keys() - known.keys():
             self._keep_whole(views[view], view[1], wholes[view], verdicts)
         guidance = self.guidance(cases, verdicts) if guides else Guidance()
+        if guides and (repros := [each for whole in wholes.values() for each in whole.repros]):
+            with self._starting():
+                add_subgraph_repros(self._pool, guidance, repros)
         self.rest()
         return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
 

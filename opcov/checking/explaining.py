@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
@@ -18,7 +18,7 @@ from opcov.records.guidance import (
     Shown,
     Tried,
 )
-from opcov.records.verdicts import Cause, Verdict
+from opcov.records.verdicts import Cause, Repro, Verdict
 from opcov.runtime.pool import Done, Lost, Workers
 from opcov.runtime.progress import progress
 
@@ -28,6 +28,8 @@ _CURE_CASES = 40
 _SPARES = 5
 # A search that keeps losing its worker is not resumed after this many steps.
 _RESUMABLE_STEPS = 60
+# In the place of a case's id, for the repro of several calls.
+PIECE = "piece"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Guidance:
     remedies: dict[str, Remedy] = field(default_factory=dict)
     # By blocker id, a repro that holds the user's own values, since no stand-in shows the fault.
     private: dict[str, str] = field(default_factory=dict)
+    # The blockers whose search lost its worker, and might do better next time.
+    cut_short: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,24 @@ def gather(
             guidance.explanations.update({(blocker, c): e for c, e in kept.explanations.items()})
             continue
         own = {case: e for (key, case), e in guidance.explanations.items() if key == blocker}
-        # A search that lost its worker might do better next time.
-        if not any("worker" in (found.obstacle or "") for found in own.values()):
+        if blocker not in guidance.cut_short:
             cache.keep(names[blocker], _Kept(guidance.remedies.get(blocker, Remedy()), own))
     jobs = [job for blocker, job in private.items() if blocker not in failing]
     guidance.private.update(_private_repros(pool, title, jobs))
     return guidance
+
+
+def add_subgraph_repros(pool: Workers, guidance: Guidance, repros: Iterable[Repro]) -> None:
+    """One for each blocker, and by preference one that holds none of the user's values."""
+    chosen = {each.blocker: each for each in sorted(repros, key=lambda each: not each.is_private)}
+    found = {(blocker, PIECE): Explanation(repro=each.script) for blocker, each in chosen.items()}
+    _confirm_repros(pool, found)
+    for key, explanation in found.items():
+        if not chosen[key[0]].is_private:
+            guidance.explanations[key] = explanation
+            guidance.remedies[key[0]] = Remedy()
+        elif explanation.repro:
+            guidance.private[key[0]] = explanation.repro
 
 
 def _private_repros(pool: Workers, title: str, jobs: list[ExplainJob]) -> dict[str, str]:
@@ -180,6 +196,7 @@ def _take(done: Done, guidance: Guidance) -> ExplainJob | None:
     if not job.search:
         obstacle = Explanation(obstacle=f"the worker {result.detail}")
         guidance.explanations[job.cause.lowering.id, job.case.id] = obstacle
+        guidance.cut_short.add(job.cause.lowering.id)
         return None
     fatal = Tried(True if job.cause.verdict == "crash" else None)
     known = (*job.known, *(note for note in done.notes if isinstance(note, Tried)), fatal)

@@ -40,6 +40,8 @@ class Traced:
     key: str | None = None
     # For a trace that holds stand-ins, the same with the user's own values. It is never stored.
     original: Trace | None = None
+    # The recordings that were to have a graph, and have none.
+    lost: frozenset[str] = frozenset()
 
     def originals(self) -> Iterator[tuple[str, Case]]:
         """The id of each stand-in, with the case that it stands for."""
@@ -133,6 +135,6 @@ def _assemble(done: Done) -> Traced:
     finished = kind.finished(trace, job.target)
     real = {mode: by_mode.get(mode, Progress()).original or modes[mode] for mode in modes}
     original = replace(finished, modes=real) if job.is_private else None
-    return Traced(
-        finished, graphs, bad_input, obstacle or blueprint, is_repeatable, original=original
-    )
+    lost = frozenset(mode for mode, note in by_mode.items() if note.is_lost)
+    live = obstacle or blueprint
+    return Traced(finished, graphs, bad_input, live, is_repeatable, original=original, lost=lost)

@@ -8,18 +8,18 @@ from pathlib import Path
 from opcov.checking.tracing import Traced
 from opcov.records.cases import Case
 from opcov.records.jobs import CaseJob
-from opcov.records.modes import MODES
+from opcov.records.modes import MODES, recording_of
+from opcov.records.redaction import redacted_text
 from opcov.records.verdicts import (
     AT_HIGHEST,
     FAILURES,
-    Basis,
     Cause,
     Finding,
     RouteResult,
     Verdict,
     WholeModel,
 )
-from opcov.records.wholes import Blueprint, GraphJob, Phase, program_finding
+from opcov.records.wholes import Blueprint, GraphJob, Phase
 from opcov.runtime.pool import Done, Lost, Workers
 from opcov.runtime.progress import progress
 
@@ -54,6 +54,8 @@ class WholeModelChecks:
                 elif isinstance(graph, Path) or (recording.error and is_live):
                     path = graph if isinstance(graph, Path) else None
                     self._graphs[view] = (path, cases, traced.blueprint)
+                elif recording_of(*view) in traced.lost:
+                    self._results[view] = WholeModel("inconclusive").cut_short(graph)
                 else:
                     self._results[view] = WholeModel("not_run", graph)
         self._awaited = {
@@ -106,10 +108,11 @@ class WholeModelChecks:
         return {**found, **self._known}
 
     def _by_checked_id(self, view: View, whole: WholeModel) -> WholeModel:
-        cases = self._graphs[view][1] if whole.excused else ()
-        return replace(
-            whole, excused=frozenset(c.id for c in cases if _recorded(c) in whole.excused)
-        )
+        cases = self._graphs[view][1] if whole.excused or whole.steered else ()
+        ids, excuses = {case.id: _recorded(case) for case in cases}, dict(whole.excused)
+        excused = tuple((own, excuses[each]) for own, each in ids.items() if each in excuses)
+        steered = frozenset(own for own, each in ids.items() if each in whole.steered)
+        return replace(whole, excused=excused, steered=steered)
 
     def _job(self, view: View, verdicts: Mapping[str, Verdict]) -> GraphJob:
         graph, cases, blueprint = self._graphs[view]
@@ -123,6 +126,7 @@ class WholeModelChecks:
             mode=MODES[view[1]],
             failing=those(lambda verdict: verdict.outcome in FAILURES),
             loud=those(_is_loud),
+            silent=those(lambda verdict: verdict.outcome == "wrong" and not _is_loud(verdict)),
             fatal=those(lambda verdict: verdict.outcome in ("crash", "timeout")),
             is_precise=bool(those(lambda verdict: AT_HIGHEST in verdict.notes)),
             blueprint=blueprint,
@@ -140,56 +144,48 @@ def _recorded(case: Case) -> str:
 def _is_loud(verdict: Verdict) -> bool:
     """Whether the model could not meet this failure and still give right results."""
     is_misplaced = all(cause.lowering.kind == "placement" for cause in verdict.causes)
-    raises = verdict.outcome in ("missing", "error") and "other input values" not in verdict.detail
+    raises = verdict.outcome in ("missing", "error") and not verdict.on_other_values
     return verdict.outcome in FAILURES and (raises or is_misplaced)
 
 
 def _check_afresh(pool: Workers, job: GraphJob) -> WholeModel:
-    """Start again in a fresh worker, each time with one more fatal call on the CPU."""
-    findings: list[Finding] = []
-    while True:
-        (done,) = pool.run([[job]], single_use=True)
-        result = done.result
-        if not isinstance(result, Lost):
-            break
-        if settled := [note for note in done.notes if isinstance(note, WholeModel)]:
-            # Only another route was lost, which blocks nothing.
-            last = done.notes[-1]
-            name = last.route if isinstance(last, Phase) else getattr(last.lowering, "op", "")
-            lost = RouteResult(name or "another route", "failed", result.text)
-            result = replace(settled[-1], routes=(*settled[-1].routes, lost))
-            break
-        if done.notes and isinstance(phase := done.notes[-1], Phase):
-            return _after_losing(pool, job, phase, result)
-        stage = done.last_stage
-        # The free run compiles far more than one call, and memory holds opcov's copies too.
-        hung = result.how == "timeout" and stage.step is not None
-        if stage.lowering and (hung or result.how == "crash"):
-            cause = Cause(stage.lowering, result.outcome, result.text)
-            findings.append(Finding(cause, stage.op, stage.site))
-            if stage.step is not None and len(job.bad_steps) < _RESTARTS:
-                job = replace(job, bad_steps=job.bad_steps | {stage.step})
-                continue
-        result = WholeModel("not_run", result.text, _findings_so_far(done), stopped=True)
-        break
-    findings += result.findings
-    if not findings:
-        return result
-    basis: Basis = "live" if result.evidence == "live" else "replay"
-    return replace(result, result="failed", findings=tuple(findings), evidence=basis)
+    """A check that loses this worker too has not shown the model right, whatever it had found."""
+    (done,) = pool.run([[job]], single_use=True)
+    if not isinstance(lost := done.result, Lost):
+        return lost
+    notes = done.notes[::-1]
+    whole = next((note for note in notes if isinstance(note, WholeModel)), None)
+    phase = next((note for note in notes if isinstance(note, Phase)), Phase())
+    is_in_backend = done.last_stage.lowering or phase.site is not None
+    if whole is None:
+        findings = _findings_so_far(done)
+        if is_in_backend and lost.how != "memory" and job.path:
+            findings = _fatal_calls(pool, job) or findings
+        whole = WholeModel("inconclusive", None, findings, "replay" if findings else "calls")
+    detail = redacted_text(lost.text) if job.is_private else lost.text
+    if phase.route and all(phase.route != each.route for each in whole.routes):
+        whole = replace(
+            whole, routes=(*whole.routes, RouteResult(phase.route, "inconclusive", detail))
+        )
+    where = f" in {phase.route}" * bool(phase.route) + f" at {phase.site}" * bool(phase.site)
+    way_out = "; raise --memory, or use smaller inputs" * (lost.how == "memory")
+    return whole.cut_short(f"the check stopped{where}: {detail}{way_out}")
 
 
-def _after_losing(pool: Workers, job: GraphJob, phase: Phase, lost: Lost) -> WholeModel:
-    """A live run took its worker down. A replay may find the call that did it."""
-    why = f"the live run stopped: {lost.text}"
-    whole = _check_afresh(pool, replace(job, blueprint=why))
-    if lost.how != "crash" or phase.site is None:
-        return replace(whole, reason=why, stopped=True)
-    advice = "No call crashes alone. Run the module on the backend in a debugger."
-    crash = program_finding("the whole module", phase.site, "crash", why, advice)
-    routes = (RouteResult(phase.route, "failed", lost.text), *whole.routes[1:])
-    findings = whole.findings or (crash,)
-    return replace(whole, result="failed", findings=findings, evidence="live", routes=routes)
+def _fatal_calls(pool: Workers, job: GraphJob) -> tuple[Finding, ...]:
+    """Make the calls one by one, starting again with each fatal one on the CPU."""
+    findings: tuple[Finding, ...] = ()
+    for _ in range(_RESTARTS + 1):
+        (done,) = pool.run([[replace(job, after_crash=True)]], single_use=True)
+        lost, stage = done.result, done.last_stage
+        if not isinstance(lost, Lost):
+            return findings + lost.findings
+        if lost.how == "memory" or stage.lowering is None or stage.step is None:
+            break
+        cause = Cause(stage.lowering, lost.outcome, lost.text)
+        findings += (Finding(cause, stage.op, stage.site),)
+        job = replace(job, bad_steps=job.bad_steps | {stage.step})
+    return findings + _findings_so_far(done)
 
 
 def _findings_so_far(done: Done) -> tuple[Finding, ...]:

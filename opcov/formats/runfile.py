@@ -47,7 +47,7 @@ def decode_run(content: bytes, origin: str) -> RunRecord:
     # Older files have the modes at the top alone, and say of a replay only how it ended.
     models = (
         replace(row, evidence="replay")
-        if row.evidence == "calls" and row.whole_model != "not_run"
+        if row.evidence == "calls" and row.whole_model in ("passed", "failed")
         else row
         for row in run.models
     )

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import lzma
 import math
+import re
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ from opcov.errors import OpcovError, shortened
 from opcov.formats.files import write_atomically
 from opcov.records.cases import Case
 from opcov.records.modes import MODES
-from opcov.records.traces import Site, Trace, Use
+from opcov.records.traces import Recording, Site, Trace, Use
 
 FORMAT, SHARING = 2, 3
 # The cases in one part.
@@ -63,7 +64,15 @@ def read_trace(path: Path, with_shared: bool = True) -> Trace:
             raise msgspec.ValidationError(f"there is no mode {min(unknown)!r}")
         for case in (use.case for recording in trace.modes.values() for use in recording.uses):
             _check_limits(case, path)
+        trace = dataclasses.replace(trace, modes={m: _counted(r) for m, r in trace.modes.items()})
         return _with_shared_cases(trace, shared, path.parent) if shared and with_shared else trace
+
+
+def _counted(recording: Recording) -> Recording:
+    """Older traces say only in a note how many calls they leave out."""
+    found = (re.match(r"([\d,]{1,15}) of [\d,]+ distinct calls", note) for note in recording.notes)
+    count = sum(int("0" + match[1].replace(",", "")) for match in found if match)
+    return dataclasses.replace(recording, left_out=recording.left_out or count)
 
 
 def _with_shared_cases(trace: Trace, shared: _Shared, folder: Path) -> Trace:

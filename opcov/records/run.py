@@ -8,7 +8,7 @@ from opcov.records.backends import BackendInfo
 from opcov.records.guidance import Explanation, Remedy
 from opcov.records.options import Scope
 from opcov.records.traces import Obstacle, Site
-from opcov.records.verdicts import Basis, Hazard, Kind, Outcome, Result, RouteResult
+from opcov.records.verdicts import Basis, Hazard, Kind, LayerError, Outcome, Result, RouteResult
 
 FORMAT = 1
 Status = Literal["ready", "blocked", "incomplete", "untraced"]
@@ -116,6 +116,10 @@ class ModelRow(InView):
     # The main route comes first.
     live: tuple[RouteResult, ...] = ()
     hazards: tuple[Hazard, ...] = ()
+    # The paths of the submodules with weights that the inputs never reach.
+    unreached: tuple[str, ...] = ()
+    # Measured for a model that is wrong or computes in half floats.
+    layers: tuple[LayerError, ...] = ()
 
     @property
     def grounds(self) -> str:
@@ -124,7 +128,8 @@ class ModelRow(InView):
         basis = {"live": f"a live run{route}", "replay": "a replay", "calls": "its calls alone"}
         counts = {"left out": self.left_out, "run at a reduced size": self.reduced}
         parts = (f"{n:,} call{'s' * (n > 1)} {what}" for what, n in counts.items() if n)
-        return ", ".join((basis[self.evidence], *parts))
+        unreached = [f"{len(self.unreached)} of its parts never reached"] * bool(self.unreached)
+        return ", ".join((basis[self.evidence], *parts, *unreached))
 
     def status_with(self, blockers: Collection[object]) -> Status:
         """What the status would be, were these the only blockers."""
@@ -163,7 +168,10 @@ class Probe:
 
 @dataclass(frozen=True, kw_only=True)
 class Latent(Fault, InView):
-    """A fault that only a neighbour of a model's call meets. It blocks no model of the run."""
+    """A fault that blocks none of these models.
+
+    Only a neighbour of a model's call meets it, or it cannot reach the model's results.
+    """
 
     models: tuple[str, ...]
     probes: tuple[Probe, ...]

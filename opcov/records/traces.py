@@ -1,6 +1,5 @@
 """What a tracer saw of a model: its distinct calls, and what it could not see."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,12 +37,8 @@ class Recording:
     error: str | None = None
     # What was left out on purpose.
     notes: tuple[str, ...] = ()
-
-    @property
-    def left_out(self) -> int:
-        """Distinct calls that others stand for. Stored traces have this in a note alone."""
-        found = (re.match(r"([\d,]{1,15}) of [\d,]+ distinct calls", note) for note in self.notes)
-        return sum(int("0" + match[1].replace(",", "")) for match in found if match)
+    # Distinct calls that others stand for.
+    left_out: int = 0
 
 
 @dataclass(frozen=True)

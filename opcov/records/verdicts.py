@@ -1,6 +1,6 @@
 """What the judge says of a case or a whole model, and whom it blames."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from opcov.records.traces import Site
@@ -11,8 +11,11 @@ Outcome = Literal[
 FAILURES: tuple[Outcome, ...] = ("missing", "error", "wrong", "crash", "timeout")
 # What a status rests on: the real module, a replay of its calls in order, or each call alone.
 Basis = Literal["live", "replay", "calls"]
-Result = Literal["passed", "failed", "not_run"]
-Kind = Literal["lowering", "override", "aliasing", "placement", "program"]
+# With `inconclusive` it ran or began to, and was shown neither right nor wrong.
+Result = Literal["passed", "failed", "inconclusive", "not_run"]
+Kind = Literal["lowering", "override", "aliasing", "placement", "subgraph", "program"]
+# Why a failing call does not block a model.
+Excuse = Literal["not_made", "not_met", "cast_away", "unused"]
 # The id of the one blocker behind every failure that 64-bit types would cure.
 NARROWING = "narrowing"
 KINK = "a different subgradient at a kink"
@@ -82,6 +85,10 @@ class Verdict:
     slow: tuple[Slowness, ...] = ()
     # For a failure that the case's stand-in values do not show, the id of the original that does.
     shown_by: str | None = None
+    # It passes on the model's own values, and fails on others that were tried to sharpen the check.
+    on_other_values: bool = False
+    # The op or overload that has no lowering.
+    missing: str | None = None
 
     @property
     def state(self) -> State:
@@ -121,6 +128,27 @@ class Hazard:
 
 
 @dataclass(frozen=True)
+class LayerError:
+    """The relative error of one layer's output, and how much of it rounding on the CPU makes."""
+
+    module: str
+    error: float
+    rounding: float
+    # It is where a wrong model's error starts to grow.
+    is_onset: bool = False
+
+
+@dataclass(frozen=True)
+class Repro:
+    """A script that shows a `subgraph` blocker."""
+
+    blocker: str
+    script: str
+    # It holds the user's own values.
+    is_private: bool = False
+
+
+@dataclass(frozen=True)
 class WholeModel:
     result: Result
     reason: str | None = None
@@ -128,11 +156,23 @@ class WholeModel:
     evidence: Basis = "calls"
     routes: tuple[RouteResult, ...] = ()
     hazards: tuple[Hazard, ...] = ()
-    # Failing cases that block nothing, since the real program does not meet their fault.
-    excused: frozenset[str] = frozenset()
-    # The real program's results were compared, which covers the calls that could not be.
-    is_conclusive: bool = False
+    # Failing cases that block nothing, since their fault cannot reach the model's results.
+    excused: tuple[tuple[str, Excuse], ...] = ()
+    # The real program's results were shown right, which covers the calls that could not be.
+    covers_gaps: bool = False
+    # But for the cases that took the CPU's results in that run, and for these gaps.
+    steered: frozenset[str] = frozenset()
+    gaps: tuple[str, ...] = ()
+    # The paths of the submodules with weights that the inputs never reach.
+    unreached: tuple[str, ...] = ()
+    layers: tuple[LayerError, ...] = ()
+    repros: tuple[Repro, ...] = ()
     # The check began and did not end.
     stopped: bool = False
     # As for a Verdict.
     asked: tuple[str, ...] = ()
+
+    def cut_short(self, reason: str) -> "WholeModel":
+        """What is left of a check that did not end. The faults that it had found stand."""
+        result: Result = "failed" if self.findings else "inconclusive"
+        return replace(self, result=result, reason=reason, stopped=True)

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from opcov.records.modes import DEFAULT_MODES, MODES, Mode
-from opcov.records.traces import Site
-from opcov.records.verdicts import Cause, Finding, Lowering, Outcome
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class GraphJob:
-    handler = "opcov.worker.whole:check_whole"
+    handler = "opcov.worker.model.job:check_model"
 
     # None when the calls could not be recorded, though the model may still run.
     path: Path | None
@@ -34,9 +32,10 @@ class GraphJob:
     bad_steps: frozenset[int] = frozenset()
     mode: Mode = MODES[DEFAULT_MODES[0]]
     # The cases that fail. Some of them raise or misplace their result, which a run that passes
-    # disproves, and some take the worker down.
+    # disproves, some give a wrong one, and some take the worker down.
     failing: frozenset[str] = frozenset()
     loud: frozenset[str] = frozenset()
+    silent: frozenset[str] = frozenset()
     fatal: frozenset[str] = frozenset()
     # Some of its calls are right only at the highest matmul precision, so it runs at that.
     is_precise: bool = False
@@ -44,6 +43,8 @@ class GraphJob:
     blueprint: Blueprint | str = "there is only its graph"
     # Its values are the user's, and no message may quote them.
     is_private: bool = False
+    # An earlier try took its worker down, so this one only looks for a call that does so alone.
+    after_crash: bool = False
 
     @property
     def spoils_worker(self) -> bool:
@@ -53,16 +54,10 @@ class GraphJob:
 
 @dataclass(frozen=True)
 class Phase:
-    """A live run's sign of life."""
+    """A model check's sign of life."""
 
-    route: str
+    route: str = ""
     # While the backend runs, where the model has got to. None while the CPU does.
     site: str | None = None
     # How long the next sign may take, where that is not the time for one call.
     patience: float | None = None
-
-
-def program_finding(name: str, site: str, outcome: Outcome, detail: str, advice: str) -> Finding:
-    """A fault of the running module that no call explains. Its source is the user's line."""
-    lowering = Lowering(f"program:{name}:{site}", name, site or None, "program")
-    return Finding(Cause(lowering, outcome, detail, advice), name, Site(source=site))

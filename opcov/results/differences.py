@@ -39,7 +39,7 @@ class _Side:
                 passes = not {*FAILURES, "unchecked"}.intersection(seen)
             elif own and own.status_with(()) == "ready":
                 # The model was traced again, or only the whole-model check saw this.
-                passes = bool(seen) or own.whole_model != "not_run"
+                passes = bool(seen) or own.whole_model in ("passed", "failed")
             else:
                 passes = False
             (right if passes else unknown).append(blocker.op)

@@ -26,14 +26,20 @@ from opcov.records.run import (
     Probe,
     RunRecord,
     TraceRow,
-    status_of,
 )
 from opcov.records.traces import Site, Trace
-from opcov.records.verdicts import FAILURES, Cause, WholeModel
+from opcov.records.verdicts import FAILURES, Cause, Excuse, WholeModel
 from opcov.results.hazards import lowering_hazards
 from opcov.results.planning import with_rankings
+from opcov.results.status import standing
 
 _SITES = 20
+_EXCUSES: dict[Excuse, str] = {
+    "not_made": "a call that the model makes only on the CPU",
+    "not_met": "a call that fails alone, and not in the running model",
+    "cast_away": "right values in another dtype, which the model casts away",
+    "unused": "a result that the model never uses",
+}
 
 
 @dataclass(frozen=True)
@@ -86,34 +92,24 @@ def trace_row(trace: Trace) -> TraceRow:
 def _model_row(trace: Trace, checked: Checked, mode: str) -> ModelRow:
     recording, whole = trace.modes[mode], checked.whole_models[trace.model, mode]
     judged = [(use, checked.verdicts[use.case.id]) for use in recording.uses]
-    failures, gaps, fallbacks = list[_Failure](), list(recording.gaps), Counter[str]()
+    failures, fallbacks, excused = list[_Failure](), Counter[str](), dict(whole.excused)
     for use, verdict in judged:
         op = use.case.call.op
-        causes = () if use.case.id in whole.excused else verdict.causes
+        causes = () if use.case.id in excused else verdict.causes
         failures += (_Failure(cause, op, use.case.id, use.count, use.sites) for cause in causes)
-        gaps += [f"{op}: {verdict.detail}"] * (verdict.outcome == "unchecked")
         fallbacks.update(dict.fromkeys(verdict.fallbacks, use.count))
     failures += [_Failure(f.cause, f.op, None, 1, (f.site,)) for f in whole.findings]
-    error = None if whole.evidence == "live" else recording.error
-    if whole.is_conclusive:
-        # Whatever could not be checked alone has been run as part of the real program.
-        gaps = []
-    elif recording.error and not error:
-        gaps.append(f"its calls: {recording.error}")
+    found = standing(recording, judged, whole)
+    error, unchecked = found.error, found.gaps
     if error:
         whole = WholeModel("not_run", "there is no trace")
-    elif whole.stopped:
-        gaps.append(f"the whole model: {whole.reason}")
-    elif not (judged or whole.evidence == "live"):
-        gaps.append("the model makes no call on the backend")
-    unchecked = tuple(dict.fromkeys(gaps))
     more = f" (and {len(unchecked) - 1} more)" if len(unchecked) > 1 else ""
     blockers = tuple(map(_blocker, _grouped(failures, lambda f: f.cause.lowering.id).values()))
     return ModelRow(
         model=trace.model,
         backend=checked.info.name,
         mode=mode,
-        status=status_of(not error, blockers, unchecked),
+        status=found.status,
         reason=error or (f"not checked: {unchecked[0]}{more}" if unchecked else None),
         whole_model=whole.result,
         whole_model_reason=whole.reason,
@@ -127,6 +123,8 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> ModelRow:
         left_out=recording.left_out,
         live=whole.routes,
         hazards=(*whole.hazards, *lowering_hazards(judged)),
+        unreached=whole.unreached,
+        layers=whole.layers,
     )
 
 
@@ -168,6 +166,12 @@ def _latent_rows(traces: Sequence[Trace], checked: Checked, mode: str) -> list[L
             for cause in (c for c in checked.verdicts[case.id].causes if c.lowering.id not in met):
                 probe = Probe(case.id, case.probe, case.summary)
                 found[cause.lowering.id].append((cause, model, probe))
+    for trace in traces:
+        excuses = dict(checked.whole_models[trace.model, mode].excused)
+        for case in (use.case for use in trace.modes[mode].uses if use.case.id in excuses):
+            probe = Probe(case.id, _EXCUSES[excuses[case.id]], case.summary)
+            for cause in checked.verdicts[case.id].causes:
+                found[cause.lowering.id].append((cause, trace.model, probe))
     rows = (
         Latent(
             **vars(_fault(group[0][0])),

@@ -136,7 +136,8 @@ class ClusterWorkers:
             while len(sent) < max(room, 2) and (jobs := next(tasks, None)):
                 graph = jobs[0].path if isinstance(jobs[0], GraphJob) else None
                 if graph and graph.stat().st_size > _GRAPH_BYTES:
-                    yield Done(jobs[0], WholeModel("not_run", "it is too large to send"), [], 0)
+                    why = "it is too large to send to a node; check it without --scheduler"
+                    yield Done(jobs[0], WholeModel("inconclusive").cut_short(why), [], 0)
                     continue
                 # Dask would look into a list for tasks of its own.
                 parcel = _Parcel(

@@ -1,7 +1,7 @@
 """Running calls on the backend and bringing back what they leave."""
 
 import contextlib
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -83,6 +83,11 @@ class Backend:
             returned = self._invoke(call, slots, devices, seed)
         store(call, tensors_in(returned), slots)
         return returned
+
+    def invoker(self, calls: Iterable[Call]) -> Callable[[Call, Slots], Any]:
+        """Makes any of these calls inside a program that is already running on the backend."""
+        devices = self._devices(next((call for call in calls if call.vmap), Call("")))
+        return lambda call, slots: self._invoke(call, slots, devices, 0)
 
     def _invoke(self, call: Call, slots: Slots, devices: Devices, seed: int) -> Any:
         call = replace(call, policy=None) if call.policy else call

@@ -58,8 +58,8 @@ def test_a_slice_with_a_tensor_for_its_bound_fails_once_it_is_used(run):
     """torchax puts the slicing off, so the call alone is right."""
     (blocker,) = run["by_key"]["cropped", "torchax", "train"]["blockers"]
     assert (blocker["kind"], blocker["calls"][0]["sites"][0]["source"]) == (
-        "program",
-        "cropped.py:5",
+        "subgraph",
+        "cropped.py:6",
     )
     assert run["by_key"]["cropped", "torchax", "jit"]["status"] == "blocked"
 

@@ -6,7 +6,7 @@ from opcov.records import run as rows
 from opcov.records.backends import BackendInfo
 from opcov.records.guidance import Cure, Fix, Piece
 from opcov.records.traces import Obstacle, Site
-from opcov.records.verdicts import Hazard, RouteResult
+from opcov.records.verdicts import Hazard, LayerError, RouteResult
 from opcov.results.planning import with_rankings
 
 HOSTILE = '</script><img src=x onerror=alert(1)> `a` **b** [c](d) \'""" & ?x=#y'
@@ -33,10 +33,16 @@ ROUTES = (
     RouteResult("jax_value_and_grad", "passed"),
     RouteResult("loss.backward()", "failed", "it has no grad_fn"),
 )
+LAYERS = (
+    LayerError("embed", 0, 0),
+    LayerError("blocks.0", 2e-7, 3e-7),
+    LayerError(HOSTILE, 0.3, 5e-7, is_onset=True),
+    LayerError("(output)", 0.5, 9e-7),
+)
 ON_TORCHAX = {
     "pooler": {"status": "blocked", "blockers": (POOL,)},
     HOSTILE: {"status": "blocked", "blockers": (POOL, CONV)},
-    "tied": {"status": "blocked", "blockers": (TIES,), "whole_model": "failed"},
+    "tied": {"status": "blocked", "blockers": (TIES,), "whole_model": "failed", "layers": LAYERS},
     "opaque": {"status": "incomplete", "unchecked": ("a custom op",), "reason": "a custom op"},
     "stored": {"whole_model": "not_run", "whole_model_reason": "no dataflow", "reduced": 3},
     "trainer": {

@@ -136,6 +136,16 @@ def test_a_guide_is_rendered(page):
     assert "torchax · eager, export" in text
 
 
+def test_the_error_by_layer_is_plotted_beside_rounding(page):
+    visit(page, "model?name=tied")
+    plot = page.locator(".plot").first
+    names = plot.locator(".path").all_text_contents()
+    assert names == ["embed", "blocks.0", HOSTILE, "(output)"]
+    assert plot.locator(".path.onset").text_content() == HOSTILE
+    error, rounding = (plot.locator(f".{k}.dots").bounding_box() for k in ("error", "rounding"))
+    assert error["width"] > 4 * rounding["width"]
+
+
 def test_what_was_not_checked(page):
     text = follow(page, "Not checked", "What was not checked")
     for wanted in ("no dataflow", "3 calls ran only at a reduced size", "7 distinct calls"):

@@ -4,7 +4,7 @@ import torch
 from helpers import check, graph_of, write_model
 
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.worker.replay.repeats import repeated_steps
+from opcov.worker.model.repeats import repeated_steps
 
 torch.manual_seed(0)
 X = torch.randn(8, 8)

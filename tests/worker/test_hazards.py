@@ -6,7 +6,7 @@ from helpers import Function
 
 from opcov.records.modes import MODES
 from opcov.tracers.recording.eager import record_eager
-from opcov.worker.replay.hazards import hazards_of
+from opcov.worker.model.hazards import hazards_of
 
 
 def hazards(forward, kind, mode="eager", is_lazy=False):

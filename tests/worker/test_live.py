@@ -128,4 +128,4 @@ def test_a_live_run_that_stops_midway_makes_a_model_incomplete(tmp_path):
     env = {"PYTHONPATH": str(ROOT / "tests" / "plugin")}
     (row,) = check(tmp_path, write_model(tmp_path, "stalls", body), *options, env=env)["models"]
     assert row["status"] == "incomplete"
-    assert "the live run stopped" in row["reason"]
+    assert "the check stopped" in row["reason"]

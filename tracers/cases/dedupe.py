@@ -93,7 +93,8 @@ def dedupe(graph: Graph, detail: Detail | None = None) -> Recording:
         f"calls that differ only in lengths, a spread of {detail.family} with the extremes is kept"
     )
     notes = (note,) if len(kept) < len(distinct) else ()
-    return Recording(tuple(map(_finish, kept)), tuple(graph.gaps), notes=notes)
+    uses = tuple(map(_finish, kept))
+    return Recording(uses, tuple(graph.gaps), notes=notes, left_out=len(distinct) - len(kept))
 
 
 def _replay(graph: Graph, values: dict[int, torch.Tensor]) -> Iterator[int]:

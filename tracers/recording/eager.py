@@ -25,6 +25,7 @@ from opcov.tracers.recording import training
 from opcov.tracers.recording.builder import OTHER_TRANSFORM, GraphBuilder
 from opcov.tracers.recording.hidden import HiddenCalls
 from opcov.tracers.recording.sites import Frames, current_frames, source_line
+from opcov.tracers.recording.unreached import note_unreached
 
 _SHAPE_READS = frozenset(
     ("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__")
@@ -66,7 +67,11 @@ def record_eager(
         result = module(*args, **kwargs)
     if train:
         training.mark_differentiated(builder.graph, builder.slots_of(result))
-    return builder.finish(result, args, kwargs, module)
+    graph = builder.finish(result, args, kwargs, module)
+    state = (*module.named_buffers(), *module.named_parameters())
+    graph.state = {name: slot for name, tensor in state for slot in builder.slots_of(tensor)}
+    note_unreached(graph, module, lambda tensor: bool(builder.slots_of(tensor)))
+    return graph
 
 
 class Recorder(TorchFunctionMode):

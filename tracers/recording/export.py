@@ -37,6 +37,13 @@ def record_export(program: ExportedProgram, args: tuple[Any, ...], kwargs: dict[
     return builder.finish(result, inputs)
 
 
+def weights_read(program: ExportedProgram) -> list[torch.Tensor]:
+    signature, state = program.graph_signature, {**program.constants, **program.state_dict}
+    names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    used = (node.name for node in program.graph.nodes if node.users and node.name in names)
+    return tensors_in([state.get(names[name]) for name in used])
+
+
 class _Interpreter(torch.fx.Interpreter):
     def __init__(self, module: torch.fx.GraphModule, builder: GraphBuilder) -> None:
         super().__init__(module)

@@ -10,8 +10,9 @@ from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError, one_line
 from opcov.records.modes import Mode
 from opcov.tracers.loading.loaders import Model, cast, fresh_inputs
+from opcov.tracers.recording import unreached
 from opcov.tracers.recording.eager import record_eager
-from opcov.tracers.recording.export import export, record_export
+from opcov.tracers.recording.export import export, record_export, weights_read
 from opcov.tracers.recording.training import NO_GRADIENT
 
 
@@ -29,6 +30,17 @@ class ModelRecorder:
 
     def record(self, mode: Mode) -> Graph:
         model = self.model = self._built.in_mode(mode)
+        graph = self._record(model, mode)
+
+        def call() -> object:
+            args, kwargs = self._fresh_inputs()
+            with model.shortcuts:
+                return model.module(*args, **kwargs)
+
+        graph.open_gaps = [*model.gaps] or unreached.gaps_of(graph, model.module, call)
+        return graph
+
+    def _record(self, model: Model, mode: Mode) -> Graph:
         if model.program:
             if not mode.exports:
                 raise OpcovError("a .pt2 file holds only the exported graph")
@@ -39,7 +51,10 @@ class ModelRecorder:
             except Exception as error:
                 raise OpcovError(f"torch.export failed: {one_line(error, 200)}") from None
             with model.shortcuts:
-                return record_export(program, *self._fresh_inputs())
+                graph = record_export(program, *self._fresh_inputs())
+            read = set(map(id, weights_read(program)))
+            unreached.note_unreached(graph, model.module, lambda tensor: id(tensor) in read)
+            return graph
         if not mode.differentiates:
             return self._record_calls(self._fresh_inputs(), train=False)
         # This process has its own copy of the module, and `train` is its last mode.

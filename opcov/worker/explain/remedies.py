@@ -118,7 +118,7 @@ def find_fix(backend: Backend, job: FixJob) -> Fix | None:
             if verdict.outcome not in ("ok", "imprecise"):
                 # The case that stopped one edit is the likeliest to stop the next.
                 cases.sort(key=lambda other: other is not case)
-                return verdict.detail.removesuffix(" has no lowering").rpartition(" ")[2]
+                return verdict.missing or ""
         return None
 
     trials = [Trial.of(reduced(case) or case) for case in job.cases]

@@ -45,6 +45,7 @@ class Assessment:
     judgement: Judgement = field(default_factory=Judgement)
     # The call is right once 64-bit tensors stay 64-bit.
     by_narrowing: bool = False
+    on_other_values: bool = False
 
     @property
     def failed(self) -> bool:
@@ -254,7 +255,8 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
             is_constant = False
         elif probe.failed:
             if not probe.reference.exact or _is_finite(probe.reference.expected):
-                return replace(probe, detail=f"on other input values, {probe.detail}")
+                detail = f"on other input values, {probe.detail}"
+                return replace(probe, detail=detail, on_other_values=True)
         elif probe.outcome == "ok":
             is_shown |= probe.judgement.resolution <= limit or _is_trivial(probe.reference)
             is_constant &= _is_trivial(probe.reference)

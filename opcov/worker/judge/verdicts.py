@@ -194,6 +194,8 @@ def _verdict(backend: Backend, found: Assessment) -> Verdict:
         notes=(*found.judgement.notes, *dict.fromkeys(found.attempt.notes)),
         rule=reference.rule.name,
         margin=found.judgement.margin,
+        on_other_values=found.on_other_values,
+        missing=backend.adapter.missing_op(error) if (error := found.attempt.error) else None,
     )
 
 

@@ -1,11 +1,12 @@
-"""Replaying a whole Graph on the backend beside a CPU mirror, judging each call as it runs.
+"""For a model that goes wrong: judging each recorded call in turn, on the model's real values.
 
-The mirror keeps PyTorch's aliasing and adopts the backend's values after each call. Errors thus
-do not pile up, and an input that differs before a call can only come from a write that went astray.
+A mirror on the CPU keeps PyTorch's aliasing and adopts the backend's values after each call. So
+errors do not pile up, and an input that differs before a call comes from a write that went astray.
 """
 
+import contextlib
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
@@ -18,28 +19,15 @@ from opcov.records.names import base_name
 from opcov.records.verdicts import FAILURES, Cause, Finding, Lowering, Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.judge.aliasing import lost_write
-from opcov.worker.judge.assess import Assessment, conclude, reference_for
+from opcov.worker.judge.assess import Assessment, Uncheckable, conclude, reference_for
 from opcov.worker.judge.blame import own_lowering
+from opcov.worker.judge.differentiation import DERIVATIVE, KINK
 from opcov.worker.judge.structure import same_values
-from opcov.worker.judge.verdicts import check_trial
-from opcov.worker.trial import Trial
+from opcov.worker.judge.verdicts import check_gradient, check_trial
+from opcov.worker.trial import HALVES, Trial
 
 # A call judged more loosely than this can make an honest difference that later calls amplify.
 _LOOSE = 1e-4
-
-
-@dataclass
-class Plan:
-    """What lock-step learned that a free run must allow for."""
-
-    # Steps whose results come from the CPU, and those among them that the backend never ran.
-    pinned: set[int] = field(default_factory=set)
-    detoured: set[int] = field(default_factory=set)
-    # Steps that round, and so may differ a little between right implementations.
-    rounding: set[int] = field(default_factory=set)
-    # For each step, the inputs that had to be sent again.
-    resent: dict[int, list[int]] = field(default_factory=dict)
-    lowerings: dict[int, Lowering] = field(default_factory=dict)
 
 
 class LockStep:
@@ -47,7 +35,12 @@ class LockStep:
         self, backend: Backend, graph: Graph, bad_cases: Collection[str], bad_steps: Collection[int]
     ) -> None:
         self.findings: list[Finding] = []
-        self.plan = Plan()
+        # Steps that are right although they may differ from the CPU by more than rounding.
+        self.loose: set[int] = set()
+        self.imprecise: set[int] = set()
+        # Steps that fail on the tensors that earlier calls left, and not on fresh ones.
+        self.suspects: list[int] = []
+        self._lowerings: dict[int, Lowering] = {}
         self._backend = backend
         self._graph = graph
         self._bad_cases = bad_cases
@@ -72,7 +65,29 @@ class LockStep:
                 self._advance(index, step)
         for slot in graph.results:
             if slot in self._mirror and self._is_stale(slot):
-                self._repair(len(graph.steps), slot)
+                self._repair(slot)
+
+    def judge_gradients(self) -> None:
+        """The model's real values may hold kinks and faults that its cases' values did not."""
+        graph, values = self._graph, dict[int, torch.Tensor]()
+        for index, step, _ in graph.walk(values):
+            call = step.call
+            if call.wrt and index not in self.loose and not self._is_bad(index, step):
+                self._backend.position = Stage(step=index, op=call.op, site=step.site)
+                host = frozenset(graph.host.intersection(call.inputs))
+                with contextlib.suppress(Uncheckable):
+                    trial = Trial(call, {slot: values[slot] for slot in call.inputs}, (), host)
+                    verdict = check_gradient(self._backend, trial)
+                    self.findings += (Finding(c, call.op, step.site) for c in verdict.causes)
+                    if verdict.outcome == "imprecise":
+                        self.imprecise.add(index)
+                    elif {KINK, DERIVATIVE} & set(verdict.notes):
+                        self.loose.add(index)
+            if step.unchecked is None:
+                run_on_cpu(call, values, index)
+
+    def _is_bad(self, index: int, step: Step) -> bool:
+        return step.case in self._bad_cases or index in self._bad_steps
 
     def _advance(self, index: int, step: Step) -> None:
         call = step.call
@@ -82,12 +97,11 @@ class LockStep:
         unread = stale if step.views else [s for s in stale if overwrites and s == call.inputs[0]]
         for slot in stale:
             if slot not in unread:
-                self._repair(index, slot)
+                self._repair(slot)
         if any(case in self._bad_cases for case in step.alias_cases):
             self._split.update(self._base(slot) for slot in step.writes)
 
-        is_bad = step.case in self._bad_cases or index in self._bad_steps
-        if is_bad or not self._run_on_backend(index, step, judged=not unread):
+        if self._is_bad(index, step) or not self._run_on_backend(index, step, judged=not unread):
             self._run_on_cpu_alone(index, step)
         self._writes += [(index, slot) for slot in step.writes]
         made = [slot for slot in (*call.outputs, *step.reshapes) if slot is not None]
@@ -103,6 +117,9 @@ class LockStep:
         host, tracked = frozenset(graph.host & inputs.keys()), graph.requires_grad & inputs.keys()
         reference = reference_for(Trial(call, inputs, (), host, frozenset(tracked)), seed=index)
         if reference.has_free_choice:
+            # A trial steers draws and choices by itself, and checks the backend's own.
+            is_steered = reference.is_discrete or reference.rule.comparison == "distribution"
+            self.loose.update([index] * (not is_steered))
             # The model's later shapes and branches were recorded with the CPU's choice.
             return False
         with backend.answering(call, reference.label):
@@ -116,12 +133,12 @@ class LockStep:
             return False
         if not judged and attempt.result is not None:
             run_on_cpu(call, self._mirror, index)
-            self.plan.lowerings[index] = Lowering(reference.label, reference.label)
+            self._lowerings[index] = Lowering(reference.label, reference.label)
             return True
         found = conclude(backend, reference, attempt, briefly=True)
-        self.plan.lowerings[index] = replace(own_lowering(backend, found), op=reference.label)
+        self._lowerings[index] = replace(own_lowering(backend, found), op=reference.label)
         if found.failed:
-            self._report(step, found)
+            self._report(index, step, found)
             for slot in call.inputs:
                 self._split.add(self._base(slot))
                 self._send(slot)
@@ -129,12 +146,12 @@ class LockStep:
         self._adopt(index, step, found)
         if step.views or step.reshapes:
             return True
-        rounds = reference.rule.comparison != "exact"
-        loose = rounds and found.judgement.resolution > _LOOSE
-        if loose or found.outcome == "imprecise" or reference.is_discrete:
-            self.plan.pinned.add(index)
-        elif rounds:
-            self.plan.rounding.add(index)
+        # Every call in half floats is judged loosely, which a trial's yardstick allows for.
+        rounds = reference.rule.comparison != "exact" and not reference.dtypes & set(HALVES)
+        if found.outcome == "imprecise":
+            self.imprecise.add(index)
+        elif rounds and found.judgement.resolution > _LOOSE:
+            self.loose.add(index)
         return True
 
     def _adopt(self, index: int, step: Step, found: Assessment) -> None:
@@ -153,8 +170,6 @@ class LockStep:
             self._mirror[slot].copy_(result.arguments[slot])
 
     def _run_on_cpu_alone(self, index: int, step: Step) -> None:
-        self.plan.pinned.add(index)
-        self.plan.detoured.add(index)
         run_on_cpu(step.call, self._mirror, index)
         for slot in dict.fromkeys((*step.call.outputs, *step.writes, *step.reshapes)):
             if slot is not None:
@@ -162,32 +177,17 @@ class LockStep:
         changed = (*(view for view, _ in step.views), *step.writes, *step.reshapes)
         self._split.update(map(self._base, changed))
 
-    def _report(self, step: Step, failure: Assessment) -> None:
+    def _report(self, index: int, step: Step, failure: Assessment) -> None:
         alone = check_trial(self._backend, failure.reference.trial)
-        causes = alone.causes if alone.outcome in FAILURES else (self._blame_maker(step, failure),)
-        self._record(step, causes)
+        if alone.outcome in FAILURES:
+            self._record(step, alone.causes)
+        else:
+            self.suspects.append(index)
 
     def _record(self, step: Step, causes: tuple[Cause, ...]) -> None:
         self.findings += [Finding(cause, step.call.op, step.site) for cause in causes]
         verdict = Verdict(causes[0].verdict, causes=causes)
         self._backend.notify(replace(self._backend.position, verdict=verdict))
-
-    def _blame_maker(self, step: Step, failure: Assessment) -> Cause:
-        """The call is right on fresh tensors, so an earlier one left a tensor in a bad state."""
-        call, reference = step.call, failure.reference
-        made = [slot for slot in call.inputs if self._makers.get(slot) in self.plan.lowerings]
-        for slot in made if len(made) > 1 and not step.writes else ():
-            slots = {each: self._device[each] for each in call.inputs}
-            slots[slot] = self._backend.adapter.upload(self._mirror[slot])
-            with self._backend.answering(call, reference.label):
-                attempt = self._backend.attempt_in(call, slots)
-            if not conclude(self._backend, reference, attempt).failed:
-                made = [slot]
-                break
-        if not made:
-            return Cause(own_lowering(self._backend, failure), failure.outcome, failure.detail)
-        detail = f"its result makes {reference.label} fail, which a fresh copy does not: "
-        return Cause(self.plan.lowerings[self._makers[made[0]]], "wrong", detail + failure.detail)
 
     def _is_stale(self, slot: int) -> bool:
         if self._checked.get(slot) == len(self._writes):
@@ -197,11 +197,10 @@ class LockStep:
         self._checked[slot] = len(self._writes)
         return False
 
-    def _repair(self, index: int, slot: int) -> None:
+    def _repair(self, slot: int) -> None:
         if self._base(slot) not in self._split:
             self._report_stale(slot)
             self._split.add(self._base(slot))
-        self.plan.resent.setdefault(index, []).append(slot)
         self._send(slot)
 
     def _report_stale(self, slot: int) -> None:
@@ -227,7 +226,7 @@ class LockStep:
 
     def _lowering(self, index: int) -> Lowering:
         op = self._graph.steps[index].call.op
-        return self.plan.lowerings.get(index) or Lowering(op, op)
+        return self._lowerings.get(index) or Lowering(op, op)
 
     def _send(self, slot: int) -> None:
         self._device[slot] = self._backend.upload(self._mirror[slot], slot, self._graph)

@@ -1,22 +1,31 @@
-"""Fresh copies of the model under test, built in the backend's interpreter."""
+"""What a model check runs, and the user's module as that: built in the backend's interpreter."""
 
+import abc
 import contextlib
 import copy
+import functools
 import pkgutil
 import shlex
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from opcov.backends.routes import Inputs
+from opcov.backends.routes import Inputs, Route
 from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError
 from opcov.records.modes import Mode
 from opcov.records.wholes import Blueprint
 from opcov.tracers.loading.loaders import Model, cast, fresh_inputs, seed_everything
 from opcov.tracers.recording.sites import explained
+from opcov.worker.model.layers import Taps
+from opcov.worker.model.values import are_identical, named_values
+from opcov.worker.trial import is_inexact
+
+Fresh = tuple[torch.nn.Module, list[Inputs]]
 
 # Packages whose name on PyPI is not the one that is imported.
 _DISTRIBUTIONS = {
@@ -28,14 +37,36 @@ _DISTRIBUTIONS = {
 
 
 class Unavailable(Exception):
-    """There can be no live run here, through no fault of the backend."""
+    """The subject cannot be run here, through no fault of the backend."""
 
 
 class BrokenRoute(Unavailable):
     """opcov or the backend is at fault, and the model may or may not be."""
 
 
-class Subject:
+class Subject(abc.ABC):
+    # Whether it is the real module, with the Python between its calls.
+    is_live = False
+
+    @abc.abstractmethod
+    def fresh(self, runs: int, taps: Taps, route: Route | None) -> AbstractContextManager[Fresh]:
+        """A module that is yet to be moved, and inputs for each run. The CPU has no route."""
+
+    @abc.abstractmethod
+    def outputs(self, result: Any) -> Iterator[tuple[str, Any]]:
+        """The tensors and numbers in what it returned, by name."""
+
+    @abc.abstractmethod
+    def variables(self, module: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tensor]:
+        """What a training step differentiates by. Tied weights stand under each of their names."""
+
+    def unavailable(self, error: BaseException, what: str) -> Unavailable:
+        return Unavailable(f"it {what} in the backend's interpreter: {explained(error)}")
+
+
+class LiveModel(Subject):
+    is_live = True
+
     def __init__(self, blueprint: Blueprint, mode: Mode) -> None:
         self._blueprint, self._mode = blueprint, mode
         self._pristine = self._build()
@@ -54,12 +85,33 @@ class Subject:
         """To look at, never to run."""
         return self._pristine.module
 
-    def fresh(self) -> tuple[torch.nn.Module, Inputs]:
+    @contextlib.contextmanager
+    def fresh(self, runs: int, taps: Taps, route: Route | None) -> Iterator[Fresh]:
         model = self._copy()
         inputs = (model.args, model.kwargs)
         dtype = self._blueprint.job.scope.dtype
         cast(model.module, dtype)
-        return model.module, fresh_inputs(inputs, dtype)
+        with contextlib.ExitStack() as hooks:
+            for path, layer in model.module.named_modules():
+                is_wanted = path and (taps.layers is None or path in taps.layers)
+                if is_wanted and not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_forward_hook(_tapping(taps, path)))
+            yield model.module, [fresh_inputs(inputs, dtype) for _ in range(runs)]
+
+    def outputs(self, result: Any) -> Iterator[tuple[str, Any]]:
+        return named_values(result, "output")
+
+    def variables(self, module: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tensor]:
+        named = module.named_parameters(remove_duplicate=False)
+        weights: dict[str, torch.Tensor] = {n: p for n, p in named if n not in self._frozen}
+        # With no weights to train, it hands gradients on to its inputs, as a loss does.
+        given = (*named_values(inputs[0], "args"), *named_values(inputs[1], "kwargs"))
+        return weights or {n: v for n, v in given if isinstance(v, torch.Tensor) and is_inexact(v)}
+
+    @functools.cached_property
+    def _frozen(self) -> set[str]:
+        everything = self.module.named_parameters(remove_duplicate=False)
+        return {name for name, parameter in everything if not parameter.requires_grad}
 
     def _copy(self) -> Model:
         if self._is_copied:
@@ -70,7 +122,7 @@ class Subject:
         with torch.no_grad():
             for new, first in zip(_tensors(model), _tensors(self._pristine), strict=False):
                 with contextlib.suppress(RuntimeError, ValueError):
-                    if new.shape == first.shape and not torch.equal(new, first):
+                    if new.shape == first.shape and not are_identical(new, first):
                         new.data.copy_(first)
         return model
 
@@ -88,12 +140,19 @@ class Subject:
     def unavailable(self, error: BaseException, what: str) -> Unavailable:
         cause = error if isinstance(error, ImportError) else error.__context__
         if not (isinstance(cause, ModuleNotFoundError) and cause.name):
-            return Unavailable(f"it {what} in the backend's interpreter: {explained(error)}")
+            return super().unavailable(error, what)
         name = cause.name.partition(".")[0]
         versions = dict(self._blueprint.versions)
         wanted = f"{name}=={versions[name]}" if name in versions else _DISTRIBUTIONS.get(name, name)
         command = shlex.join(["uv", "pip", "install", "--python", sys.executable, wanted])
         return Unavailable(f"the backend's interpreter lacks {name}; add it with `{command}`")
+
+
+def _tapping(taps: Taps, path: str) -> Any:
+    def hook(layer: torch.nn.Module, args: Any, output: Any) -> None:
+        taps.take_layer(path, output)
+
+    return hook
 
 
 def _tensors(model: Model) -> Iterator[torch.Tensor]:

@@ -1,0 +1,122 @@
+"""One whole model in one mode: live where that can be, and otherwise replayed."""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from opcov.backends.routes import Routes
+from opcov.calls.graph import Graph
+from opcov.records.redaction import redacted
+from opcov.records.verdicts import RouteResult, WholeModel
+from opcov.records.wholes import Blueprint, GraphJob, Phase
+from opcov.tracers.recording.sites import explained
+from opcov.worker.backend import Backend
+from opcov.worker.judge.assess import Uncheckable
+from opcov.worker.model.check import ModelCheck
+from opcov.worker.model.lockstep import LockStep
+from opcov.worker.model.subject import BrokenRoute, LiveModel, Unavailable
+
+T = TypeVar("T")
+Settle = Callable[[WholeModel], None]
+
+
+def check_model(backend: Backend, job: GraphJob) -> WholeModel:
+    adapter = backend.adapter
+    adapter.take_lookups()
+    graph = Graph.load(job.path) if job.path else Graph()
+    integers, settled = graph.private_integers(), [WholeModel("inconclusive")]
+
+    def shareable(record: T) -> T:
+        return redacted(record, integers) if job.is_private else record
+
+    def settle(whole: WholeModel) -> None:
+        settled.append(whole)
+        discreet.notify(whole)
+
+    discreet = Backend(adapter, lambda note: backend.notify(shareable(note)))
+    try:
+        with adapter.precise() if job.is_precise else contextlib.nullcontext():
+            whole = check_graph(discreet, graph, job, settle)
+    except Exception as error:
+        whole = settled[-1].cut_short(f"a fault in opcov stopped the check: {explained(error)}")
+    reason = whole.reason or ("it ran at the highest matmul precision" if job.is_precise else None)
+    whole = replace(whole, gaps=tuple(graph.open_gaps), unreached=tuple(graph.unreached))
+    return shareable(replace(whole, reason=reason, asked=adapter.take_lookups()))
+
+
+def check_graph(
+    backend: Backend, graph: Graph, job: GraphJob, settle: Settle = lambda _: None
+) -> WholeModel:
+    if job.after_crash:
+        lock_step = LockStep(backend, graph, job.bad_cases, job.bad_steps)
+        with contextlib.suppress(Uncheckable):
+            lock_step.run()
+        return WholeModel("inconclusive", findings=tuple(lock_step.findings))
+    routes: Routes = pkgutil.resolve_name(backend.adapter.routes)(backend.adapter)
+    if job.mode.exports:
+        return _replayed(backend, graph, job, routes, settle)
+    try:
+        live = _live(backend, graph, job, routes, settle)
+    except Unavailable as why:
+        skipped = (RouteResult(route.name, "not_run", str(why)) for route in routes.of(job.mode))
+        whole = WholeModel("not_run", str(why))
+        whole = _replayed(backend, graph, job, routes, settle) if job.path else whole
+        whole = whole.cut_short(str(why)) if isinstance(why, BrokenRoute) else whole
+        return replace(whole, routes=tuple(skipped))
+    if not (isinstance(job.blueprint, Blueprint) and job.blueprint.is_part):
+        return live
+
+    def with_live(rest: WholeModel) -> WholeModel:
+        findings = tuple(dict.fromkeys(rest.findings + live.findings))
+        worse = live if live.result == "inconclusive" and rest.result == "passed" else rest
+        return replace(
+            rest,
+            result="failed" if findings else worse.result,
+            reason=worse.reason,
+            findings=findings,
+            routes=live.routes,
+            layers=rest.layers or live.layers,
+        )
+
+    # The rest of the script ran only on the CPU, so the live run excuses and covers nothing.
+    settle(with_live(WholeModel("inconclusive")))
+    return with_live(_replayed(backend, graph, job, routes, lambda rest: settle(with_live(rest))))
+
+
+def _live(
+    backend: Backend, graph: Graph, job: GraphJob, routes: Routes, settle: Settle
+) -> WholeModel:
+    if isinstance(job.blueprint, str):
+        raise Unavailable(job.blueprint)
+    if not routes.can_move:
+        raise Unavailable("the backend's adapter does not say how to move a module")
+    backend.notify(Phase(patience=job.blueprint.job.seconds))
+    subject, is_part = LiveModel(job.blueprint, job.mode), job.blueprint.is_part
+
+    def settle_part(whole: WholeModel) -> None:
+        settle(replace(whole, excused=(), covers_gaps=False) if is_part else whole)
+
+    return _by_each_route(
+        ModelCheck(backend, graph, job, routes, subject, settle_part), settle_part
+    )
+
+
+def _replayed(
+    backend: Backend, graph: Graph, job: GraphJob, routes: Routes, settle: Settle
+) -> WholeModel:
+    is_part = isinstance(job.blueprint, Blueprint) and job.blueprint.is_part
+    if is_part or not graph.trained:
+        # Several steps of training are not one function to compile or differentiate.
+        compiles = job.mode.compiles and not is_part
+        job = replace(job, mode=replace(job.mode, compiles=compiles, differentiates=False))
+    try:
+        return _by_each_route(ModelCheck(backend, graph, job, routes, None, settle), settle)
+    except Unavailable as why:
+        return WholeModel("inconclusive").cut_short(f"the replay stopped: {why}")
+
+
+def _by_each_route(check: ModelCheck, settle: Settle) -> WholeModel:
+    settle(whole := check.by_main_route())
+    return replace(whole, routes=(*whole.routes, *check.by_other_routes()))
