@@ -1,9 +1,10 @@
 """Compare opcov's statuses with plain scripts that run each model on the backend.
 
-    python benchmarks/agreement.py FOLDER [--only GLOB]
+    python benchmarks/agreement.py FOLDER [--only GLOB] [--seconds N]
 
-The plain side is `live.py`, which uses no opcov. Results are kept in FOLDER, so a run that was cut
-off goes on where it was. `--only` matches names such as `torchax-train-idioms`.
+The plain side is `live.py`, which uses no opcov. Results are kept in FOLDER, so a run that
+`--seconds` cut off goes on where it was. `--only` matches names such as
+`torchax-train-float32-idioms`.
 """
 
 import argparse
@@ -13,8 +14,10 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import idioms
@@ -32,6 +35,7 @@ LIBRARY_MODELS = {
     "train": "timm:test_vit timm:test_convnext2 timm:test_efficientnet_ln timm:test_resnet",
 }
 _AT_ONCE = 24
+_IN_HALVES = ("programs", "libraries")
 
 
 def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
@@ -55,11 +59,11 @@ def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
             yield backend, mode, "libraries", names
 
 
-def run_live(backend: BackendSpec, mode: str, targets: list[str]) -> list[list[str]]:
+def run_live(backend: BackendSpec, mode: str, dtype: str, targets: list[str]) -> list[list[str]]:
     # The live side may need the model libraries, which only this interpreter has.
     search_path = [*map(_site_packages, (backend.python, sys.executable)), str(ROOT)]
     done = subprocess.run(
-        [backend.python, Path(__file__).with_name("live.py"), backend.name, mode, *targets],
+        [backend.python, Path(__file__).with_name("live.py"), backend.name, mode, dtype, *targets],
         env={**os.environ, **backend.environment(), "PYTHONPATH": os.pathsep.join(search_path)},
         capture_output=True,
         text=True,
@@ -80,8 +84,9 @@ def kept(path: Path, measure: Callable[[], list]) -> list:
     return json.loads(path.read_text())
 
 
-def run_opcov(backend: str, mode: str, targets: list[str], folder: Path) -> list[dict]:
+def run_opcov(backend: str, mode: str, dtype: str, targets: list[str], folder: Path) -> list[dict]:
     options = ("--backend", backend, "--mode", mode, "--no-guides", "--out", folder / "out")
+    options += ("--dtype", dtype) * (dtype != "float32")
     return json.loads(opcov("check", *targets, *options, "--json").stdout)["models"]
 
 
@@ -89,28 +94,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="*")
+    parser.add_argument("--seconds", type=float, default=float("inf"))
     arguments = parser.parse_args()
-    folder = arguments.folder.absolute()
+    folder, deadline = arguments.folder.absolute(), time.monotonic() + arguments.seconds
     folder.mkdir(parents=True, exist_ok=True)
     tallies, models, failing = defaultdict(Counter), set(), set()
-    for backend, mode, source, every in groups(folder):
-        name = f"{backend}-{mode}-{source}"
+    sets = [("float32", *group) for group in groups(folder)]
+    sets += [("bfloat16", *group) for _, *group in sets if group[2] in _IN_HALVES]
+    for dtype, backend, mode, source, every in sets:
+        name = f"{backend}-{mode}-{dtype}-{source}"
         for start in (
             range(0, len(every), _AT_ONCE) if fnmatch.fnmatch(name, arguments.only) else ()
         ):
             targets, stem = every[start : start + _AT_ONCE], f"{name}-{start}"
-            plain = functools.partial(run_live, resolve_backend(backend), mode, targets)
-            lives = kept(folder / f"{stem}.plain.json", plain)
-            rows = kept(
-                folder / f"{stem}.json",
-                functools.partial(run_opcov, backend, mode, targets, folder),
-            )
+            if time.monotonic() > deadline and not (folder / f"{stem}.json").exists():
+                print(f"not run: {stem}")
+                continue
+            plain = functools.partial(run_live, resolve_backend(backend), mode, dtype, targets)
+            checked = functools.partial(run_opcov, backend, mode, dtype, targets, folder)
+            with ThreadPoolExecutor(1) as beside:
+                running = beside.submit(kept, folder / f"{stem}.plain.json", plain)
+                rows, lives = kept(folder / f"{stem}.json", checked), running.result()
             for (_, result, detail), row in zip(lives, rows, strict=True):
                 wanted = "ready" if result == "right" else "blocked"
                 verdict = "agree" if row["status"] == wanted else f"false {row['status']}"
                 verdict = verdict if row["status"] in ("ready", "blocked") else "no answer"
                 if result != "no reference":
-                    tallies[backend, mode].update(
+                    tallies[backend, mode, dtype].update(
                         ["results", verdict, *["fail"] * (result != "right")]
                     )
                     models.add(row["model"])
@@ -121,8 +131,8 @@ def main() -> None:
                         f"{verdict}: {row['model']}, {backend}, {mode}: {result} {detail!r}; {why}"
                     )
     columns = ("results", "fail", "agree", "false ready", "false blocked", "no answer")
-    print(f"\n| Backend | Mode | {' | '.join(columns)} |\n{'|---' * 8}|")
-    for key, tally in (*tallies.items(), (("all", "all"), sum(tallies.values(), Counter()))):
+    print(f"\n| Backend | Mode | dtype | {' | '.join(columns)} |\n{'|---' * 9}|")
+    for key, tally in (*tallies.items(), (("all", "", ""), sum(tallies.values(), Counter()))):
         print(f"| {' | '.join(map(str, (*key, *map(tally.__getitem__, columns))))} |")
     print(f"\n{len(models)} models and programs, of which {len(failing)} fail somewhere.")
 

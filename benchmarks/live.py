@@ -1,10 +1,11 @@
 """Run models the way users do, on the CPU and on a backend, and compare.
 
-    python benchmarks/live.py BACKEND MODE FILE.py|LIBRARY:NAME...
+    python benchmarks/live.py BACKEND MODE DTYPE FILE.py|LIBRARY:NAME...
 
 Each runs in a forked process, and gets a line of JSON. Only to build a library's model by name does
 this borrow opcov's loader. Where the CPU's results depend on the seed, their values are not
-compared: they must be finite, and change between calls if the CPU's do.
+compared: they must be finite, and change between calls if the CPU's do. DTYPE is float32 for the
+model as it is. In bfloat16, the yardstick is how far the CPU's own result lies from that.
 """
 
 import contextlib
@@ -22,6 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # The largest error, as a share of a tensor's largest value, with which a model runs right.
 RIGHT = 1e-3
+# In bfloat16 it is two rounding steps, and this many times the CPU's own error.
+RIGHT_IN_HALVES, CPU_FACTOR = 2**-6, 3
 _SECONDS = 600
 
 
@@ -65,9 +68,15 @@ def loss_of(result: Any) -> torch.Tensor:
     return (first * weights.to(first.device)).sum()
 
 
-def run(target: str, mode: str, device: str, seed: int = 1) -> list[list[torch.Tensor]]:
+def run(
+    target: str, mode: str, device: str, dtype: torch.dtype, seed: int = 1
+) -> list[list[torch.Tensor]]:
     """What each of two calls leaves: outputs or gradients, then buffers."""
     module, args, kwargs = build(target, seed)
+    if dtype != torch.float32:
+        module.to(dtype)
+        cast = lambda t: t.to(dtype) if t.is_floating_point() else t  # noqa: E731
+        args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
     module.train(mode == "train" or module.training)
     scope: Any = contextlib.nullcontext()
     if mode == "export":
@@ -142,15 +151,19 @@ def error(expected: list[torch.Tensor], observed: list[torch.Tensor]) -> float:
     )
 
 
-def judge(backend: str, mode: str, target: str) -> tuple[str, str]:
+def judge(backend: str, mode: str, dtype: torch.dtype, target: str) -> tuple[str, str]:
     device = "jax" if backend == "torchax" else str(sys.modules[backend].device())
     try:
-        expected = run(target, mode, "cpu")
-        is_random = error(expected[0], run(target, mode, "cpu", seed=2)[0]) > 0
+        expected = run(target, mode, "cpu", dtype)
+        is_random = error(expected[0], run(target, mode, "cpu", dtype, seed=2)[0]) > 0
+        limit = RIGHT
+        if dtype != torch.float32:
+            own = error(run(target, mode, "cpu", torch.float32)[0], expected[0])
+            limit = RIGHT_IN_HALVES + CPU_FACTOR * own
     except Exception as failure:
         return "no reference", f"{type(failure).__name__}: {failure}"[:200]
     try:
-        observed = run(target, mode, device)
+        observed = run(target, mode, device, dtype)
     except Exception as failure:
         return "raises", f"{type(failure).__name__}: {failure}"[:200]
     if is_random:
@@ -159,10 +172,10 @@ def judge(backend: str, mode: str, target: str) -> tuple[str, str]:
         return "right" if is_fresh and is_finite else "differs", "random"
     calls = 2 if mode == "jit" else 1
     worst = max(map(error, expected[:calls], observed[:calls]))
-    return "right" if worst <= RIGHT else "differs", f"error {worst:.1e}"
+    return "right" if worst <= limit else "differs", f"error {worst:.1e}"
 
 
-def main(backend: str, mode: str, *targets: str) -> None:
+def main(backend: str, mode: str, dtype: str, *targets: str) -> None:
     __import__(backend)
     if sum(target.startswith("zoo:") for target in targets) > 1:
         __import__("opcov.tracers.zoo.transformers_models")
@@ -174,7 +187,8 @@ def main(backend: str, mode: str, *targets: str) -> None:
     for target in targets:
         if (child := os.fork()) == 0:
             signal.alarm(_SECONDS)
-            print(json.dumps([target, *judge(backend, mode, target)]), file=out)
+            found = judge(backend, mode, getattr(torch, dtype), target)
+            print(json.dumps([target, *found]), file=out)
             os._exit(0)
         if os.waitpid(child, 0)[1]:
             print(json.dumps([target, "dies", ""]), file=out)

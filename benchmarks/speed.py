@@ -42,7 +42,9 @@ SCRIPTS, FILE, EDITED = "Whole-model scripts", "A model file, cold", "It again, 
 def one_round(backend: BackendSpec, traces: Path) -> Iterator[tuple[str, Cost]]:
     with measured() as today, ThreadPoolExecutor(Resources().worker_count()) as pool:
         # The largest first, as opcov takes them, so that no core is left alone at the end.
-        list(pool.map(lambda model: run_live(backend, "eager", [model]), reversed(MODELS)))
+        list(
+            pool.map(lambda model: run_live(backend, "eager", "float32", [model]), reversed(MODELS))
+        )
     yield SCRIPTS, today
     with tempfile.TemporaryDirectory() as name:
         folder, file = Path(name), Path(name, "model.py")

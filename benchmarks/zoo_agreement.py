@@ -28,7 +28,7 @@ def main(run: Path, folder: Path) -> None:
     for start in range(0, COUNT, _AT_ONCE):
         some = drawn[start : start + _AT_ONCE]
         names = [row.model for row in some]
-        plain = functools.partial(run_live, resolve_backend("torchax"), "eager", names)
+        plain = functools.partial(run_live, resolve_backend("torchax"), "eager", "float32", names)
         for row, (_, result, detail) in zip(
             some, kept(folder / f"{start}.json", plain), strict=True
         ):
