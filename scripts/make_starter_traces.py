@@ -42,7 +42,8 @@ def main(names: list[str]) -> None:
     for name, each in zip(names, traced, strict=True):
         if error := each.trace.modes["eager"].error:
             sys.exit(f"{name}: {error}")
-        trace = replace(each.trace, notes=(descriptions[name], NOTE), group=None)
+        # These are no user's models, so their own values are kept in place of stand-ins.
+        trace = replace(each.original or each.trace, notes=(descriptions[name], NOTE), group=None)
         write_trace(trace, FOLDER / f"{name}.json.xz")
 
 
