@@ -4,8 +4,8 @@ description: Fail a pull request that makes a PyTorch backend's operators worse.
 inputs:
   base:
     description: >-
-      The git ref to compare with. Unless `baseline` is given, the default is the pull request's
-      base, or the commit before a push.
+      The git ref to compare with, by its merge base. Unless `baseline` is given, the default is the
+      pull request's base branch, or the commit before a push.
     default: ""
   baseline:
     description: A file that `opcov gate --update` wrote. Default, where it exists, opcov.baseline.
@@ -28,7 +28,7 @@ runs:
     - name: Remove the reports of an earlier job, which a failure below would leave in place
       shell: bash
       run: |
-        for file in opcov-out/{,base/}gate.{json,md,xml}; do
+        for file in opcov-out/gate.{json,md,xml}; do
           if grep -qsE '^ "passed": |^\*\*(The gate|Good news)|name="opcov gate"' "$file"; then
             rm "$file"
           fi
@@ -62,7 +62,9 @@ runs:
         BACKENDS: ${{ inputs.backend }}
         BASE: ${{ inputs.base }}
         BASELINE: ${{ inputs.baseline }}
-        EVENT_BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
+        BASE_BRANCH: ${{ github.event.pull_request.base.ref }}
+        EVENT_BASE: ${{ github.event.merge_group.base_sha || github.event.before }}
+        EVENT_HEAD: ${{ github.event.pull_request.head.sha }}
         OPCOV_CACHE_DIR: ${{ runner.temp }}/opcov-cache
         PYTHON: ${{ inputs.python }}
       run: |
@@ -71,37 +73,50 @@ runs:
         printf '%s' "$ARGUMENTS" | xargs -r printf '%s\0' > "$words"
         extra=()
         while IFS= read -r -d '' word; do extra+=("$word"); done < "$words"
-        status=0
-        gate() {
-          local out=$1 names=$2 flags=()
-          shift 2
-          for name in $names; do
-            [[ $name == *@* ]] || name="$name@$PYTHON"
-            flags+=(--backend "$name")
-          done
-          local code=0
-          "$RUNNER_TEMP/opcov/bin/opcov" gate "$@" "${flags[@]}" --out "$out" "${extra[@]}" || code=$?
-          if [ "$code" -gt 0 ]; then status=$code; fi
-          if [ "$code" -lt 2 ] && [ -f "$out/gate.md" ]; then cat "$out/gate.md" >> "$words.md"; fi
-        }
-        : > "$words.md"
+
+        # In a container the checkout is another user's. This step's git trusts it, and no other's.
+        settings="$RUNNER_TEMP/opcov-gitconfig"
+        : > "$settings"
+        git config -f "$settings" include.path "${GIT_CONFIG_GLOBAL:-$HOME/.gitconfig}"
+        git config -f "$settings" safe.directory "$(pwd -P)"
+        export GIT_CONFIG_GLOBAL=$settings
+
+        if [ -z "$BASE$BASELINE" ] && [ -n "$BASE_BRANCH" ]; then
+          BASE=origin/$BASE_BRANCH
+          wanted=+refs/heads/$BASE_BRANCH:refs/remotes/$BASE
         # A branch's first push has nothing but zeros before it.
-        if [ -z "$BASE$BASELINE" ] && [[ $EVENT_BASE == *[!0]* ]]; then BASE=$EVENT_BASE; fi
+        elif [ -z "$BASE$BASELINE" ] && [[ $EVENT_BASE == *[!0]* ]]; then
+          BASE=$EVENT_BASE
+        fi
         if [ -z "$BASELINE" ] && [ -f opcov.baseline ]; then BASELINE=opcov.baseline; fi
-        if [ -n "$BASE" ]; then
-          if ! git rev-parse -q --verify --end-of-options "$BASE^{commit}" > /dev/null; then
-            depth=$([ "$(git rev-parse --is-shallow-repository)" = false ] || echo --depth=1)
-            if git fetch -q --no-tags $depth origin --end-of-options "$BASE"; then BASE=FETCH_HEAD; fi
-          fi
-          gate "opcov-out${BASELINE:+/base}" "${BACKENDS:-@$PYTHON}" --base "$BASE"
+
+        # A merge base needs the history of both sides.
+        if [ -n "$BASE$EVENT_HEAD" ] && [ "$(git rev-parse --is-shallow-repository)" = true ]; then
+          git fetch -q --no-tags --unshallow origin "$(git rev-parse HEAD)" || true
         fi
-        if [ -n "$BASELINE" ]; then
-          recorded=$(awk '$1 == "backend" { print $2 }' "$BASELINE" || true)
-          gate opcov-out "${BACKENDS:-$recorded}" --baseline "$BASELINE"
+        if [ -n "$EVENT_HEAD" ] && [ "${GITHUB_EVENT_NAME:-}" = pull_request_target ] \
+          && ! git merge-base --is-ancestor "$EVENT_HEAD" HEAD 2> /dev/null; then
+          echo "opcov: the checkout lacks the pull request's commits. Run on pull_request." >&2
+          exit 2
         fi
-        if [ -z "$BASE$BASELINE" ]; then gate opcov-out "$BACKENDS"; fi
-        # GitHub drops a summary of more than 1 MiB.
-        head -c 1040000 "$words.md" >> "$GITHUB_STEP_SUMMARY"
+        flags=()
+        if [ -n "${wanted:-}" ]; then
+          git fetch -q --no-tags origin "$wanted" || true
+        elif [ -n "$BASE" ] && ! git rev-parse -q --verify --end-of-options "$BASE^{commit}" > /dev/null; then
+          if git fetch -q --no-tags --end-of-options origin "${BASE#origin/}"; then BASE=FETCH_HEAD; fi
+        fi
+        if [ -n "$BASE" ]; then flags+=(--base "$BASE"); fi
+        if [ -n "$BASELINE" ]; then flags+=(--baseline "$BASELINE"); fi
+        for name in ${BACKENDS:-@$PYTHON}; do
+          [[ $name == *@* ]] || name="$name@$PYTHON"
+          flags+=(--backend "$name")
+        done
+
+        status=0
+        "$RUNNER_TEMP/opcov/bin/opcov" gate "${flags[@]}" --out opcov-out "${extra[@]}" || status=$?
+        if [ "$status" -ne 2 ] && [ -f opcov-out/gate.md ]; then
+          cat opcov-out/gate.md >> "$GITHUB_STEP_SUMMARY"
+        fi
         exit "$status"
 
     - name: Save the verdict cache

@@ -1,10 +1,9 @@
 """What every gate leaves behind: its files, its text or JSON, and annotations on GitHub."""
 
 import contextlib
-import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -12,9 +11,10 @@ from typing import TextIO
 from opcov.errors import printable
 from opcov.formats.files import prepare_folder, write_atomically
 
-FORMAT = 1
 # GitHub drops a job's summary whole if it is over 1 MiB.
 _MARKDOWN_BYTES = 1_000_000
+# It shows no more of a step's annotations than this.
+_MARKS = 10
 _CUT = b"\n\nThe rest is in the log.\n"
 
 
@@ -48,13 +48,6 @@ class Places:
     prints_json: bool = False
 
 
-def as_json(
-    passed: bool, regressions: Sequence[object], untested: Sequence[object], **more: object
-) -> str:
-    fixed = {"format": FORMAT, "passed": passed, "regressions": regressions, "untested": untested}
-    return json.dumps(fixed | more, indent=1)
-
-
 def deliver(output: Output, places: Places) -> None:
     """The files come first, and a reader who has gone away changes nothing."""
     markdown = _within_limit(output.markdown.encode())
@@ -75,7 +68,7 @@ def deliver(output: Output, places: Places) -> None:
         # The runner reads both streams, and the JSON must stand alone on its own.
         stream = sys.stderr if places.prints_json else sys.stdout
         # The command line's streams escape workflow commands, and these are meant as such.
-        say("\n".join(map(_annotation, output.marks)), getattr(stream, "unguarded", stream))
+        say("\n".join(map(_annotation, _shown(output.marks))), getattr(stream, "unguarded", stream))
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -86,6 +79,17 @@ def say(text: str, stream: TextIO | None = None) -> None:
         # Or Python would try again as it exits.
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _shown(marks: tuple[Mark, ...]) -> tuple[Mark, ...]:
+    if len(marks) <= _MARKS:
+        return marks
+    rest = marks[_MARKS - 1 :]
+    lines = (f"{mark.title} ({mark.source})" if mark.source else mark.title for mark in rest)
+    return (
+        *marks[: _MARKS - 1],
+        Mark(None, f"{len(rest)} more", "\n".join(lines), rest[0].is_error),
+    )
 
 
 def _within_limit(markdown: bytes) -> bytes:

@@ -16,8 +16,8 @@ from opcov.backends.descriptors import DEVICE_PREFIX
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
 from opcov.calls.operations import resolve
-from opcov.records.aiming import Outline, Program
 from opcov.records.backends import Setting, Settings
+from opcov.records.gate import Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
 from opcov.records.names import without_overload
@@ -96,6 +96,8 @@ class Adapter:
     preloads: tuple[str, ...] = ()
     # The class that knows how users run a whole module on this backend.
     routes = "opcov.backends.routes:Routes"
+    # The modules of small scripts by which the gate tests what no call or route reaches.
+    scripts: tuple[str, ...] = ("opcov.backends.device_scripts",)
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
@@ -216,8 +218,8 @@ class Adapter:
         # A plain device's code is in packages, all of which the survey covers.
         return Code("", "") if type(self) is Adapter else None
 
-    def outline(self) -> Outline | None:
-        """What each entry of its table leads to, if its lowerings are Python."""
+    def outline(self, root: str, modules: Collection[str]) -> Outline | None:
+        """What each entry of its table leads to. With None, opcov looks for the table itself."""
         return None
 
     def program(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opcov.records.aiming import Program
+from opcov.records.gate import Program
 
 # Parameters that say where an operation came from, and not what it does.
 _INCIDENTAL = ("name", "debug_info")

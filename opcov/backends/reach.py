@@ -11,14 +11,13 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from opcov.backends.fingerprint import digest
-from opcov.records.aiming import Line
+from opcov.records.gate import Line
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _BOOKKEEPING = ("__doc__", "__firstlineno__", "__annotations__")
@@ -38,17 +37,26 @@ class _Node:
 
 class Reach:
     def __init__(
-        self, package: ModuleType, opaque: Collection[object], apart: Collection[object]
+        self,
+        root: str,
+        modules: Collection[str],
+        opaque: Collection[object],
+        apart: Collection[object] = (),
     ) -> None:
-        """The walk never enters what is `opaque`, nor what is `apart` by way of its class."""
+        """The backend is some top-level `modules` in the folder `root`.
+
+        The walk never enters what is `opaque`, nor what is `apart` by way of its class.
+        """
         self._apart = set(map(id, apart))
-        self._name = package.__name__
-        self._folder = str(Path(package.__file__ or "").parent) + os.sep
+        self._modules = modules
+        self._folder = os.path.join(root, "")
         self._nodes = {id(each): (each, _Node("opaque")) for each in opaque}
 
+    def loaded(self) -> list[ModuleType]:
+        return [module for name, module in sorted(sys.modules.items()) if self._owns(name)]
+
     def files(self) -> tuple[str, ...]:
-        modules = (m for name, m in [*sys.modules.items()] if self._owns(name))
-        return tuple(self._relative(file) for m in modules if (file := m.__file__))
+        return tuple(self._relative(file) for m in self.loaded() if (file := m.__file__))
 
     def of(self, root: object) -> tuple[str, tuple[Line, ...], tuple[str, ...]]:
         """A digest, the first lines of the package's functions, and all names that are used."""
@@ -120,7 +128,7 @@ class Reach:
         # A function may import one of the package's modules itself.
         spaces += [vars(sys.modules[n]) for n in names if self._owns(n) and n in sys.modules]
         for space in spaces:
-            for value in (space[name] for name in names if name in space):
+            for value in (space[name] for name in names if name in space and name != "__file__"):
                 held.append(value)
                 is_own = isinstance(value, ModuleType) and self._owns(value.__name__)
                 if is_own and not any(vars(value) is known for known in spaces):
@@ -143,10 +151,10 @@ class Reach:
         )
 
     def _owns(self, module: str | None) -> bool:
-        return (module or "").partition(".")[0] == self._name
+        return (module or "").partition(".")[0] in self._modules
 
     def _relative(self, file: str) -> str:
-        return f"{self._name}/{file.removeprefix(self._folder)}"
+        return file.removeprefix(self._folder)
 
 
 def _text(value: object) -> str:

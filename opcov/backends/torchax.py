@@ -21,8 +21,8 @@ from opcov.backends.reach import Reach
 from opcov.calls import gradients, operations
 from opcov.calls.arguments import constant
 from opcov.calls.labels import label
-from opcov.records.aiming import Entry, Outline, Program
 from opcov.records.backends import Settings
+from opcov.records.gate import Entry, Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
 from opcov.records.names import base_name
@@ -43,6 +43,7 @@ class Torchax(Adapter):
     shows_lookups = True
     preloads = ("torchvision",)
     routes = "opcov.backends.jax_routes:JaxRoutes"
+    scripts: tuple[str, ...] = (*Adapter.scripts, "opcov.backends.jax_scripts")
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -106,13 +107,13 @@ class Torchax(Adapter):
         whole = fingerprint.digest(self._source.whole_digest(), sorted(entries.items()))
         return Code(core, whole, entries, self._source.anchors, self._source.core_by_file())
 
-    def outline(self) -> Outline:
+    def outline(self, root: str, modules: Collection[str]) -> Outline:
         methods = {
             key: method
             for name, method in vars(self._tensor_class).items()
             if inspect.isfunction(method) and _is_operation(key := f"torch.Tensor.{name}")
         }
-        reach = Reach(self.package, (self.env, type(self.env).load_ops), methods.values())
+        reach = Reach(root, modules, (self.env, type(self.env).load_ops), methods.values())
         found: dict[str, tuple[Any, dict[str, bool]]] = {k: (m, {}) for k, m in methods.items()}
         for name in _TABLES:
             for key, operator in getattr(self.env, name, {}).items():
@@ -157,7 +158,7 @@ class Torchax(Adapter):
     def autocasting(self, dtype: torch.dtype) -> Any:
         if not hasattr(self.env, "override_property"):
             return contextlib.nullcontext()
-        return self.env.override_property(autocast_dtype=dtype)
+        return self.package.amp.autocast("jax", dtype)
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax_transforms.jit(self.env, self.owns, function)

@@ -1,20 +1,23 @@
-"""`opcov gate --base`, once its arguments are parsed."""
+"""`opcov gate --base`: the checkout, its backend, and the user's last run."""
 
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, describe
-from opcov.cli import outputs
+from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, installed
+from opcov.cli import flags
+from opcov.cli.gate_request import Request
 from opcov.errors import OpcovError
+from opcov.formats import runfile
 from opcov.formats.files import cache_folder, file_stem, short_hash
-from opcov.gating.aimed import Change, Terms, compare, stand
-from opcov.gating.checkout import Repository, imported_package
-from opcov.records.backends import Settings
-from opcov.reports.gate_change import output_of
-from opcov.reports.gate_output import Places, deliver
+from opcov.gate.by_diff.change import change_of
+from opcov.gate.by_diff.checkout import Repository, imported_module
+from opcov.gate.by_diff.credit import LastRun
+from opcov.gate.by_diff.run import ByDiff
+from opcov.gate.by_diff.session import session
+from opcov.gate.result import GateResult
 from opcov.runtime.environments import BackendSpec, find_interpreter, resolve_backend
-from opcov.runtime.resources import Resources
 
 
 def default_out() -> Path:
@@ -23,56 +26,71 @@ def default_out() -> Path:
     return cache_folder() / "gate" / f"{file_stem(ascii(top.name)[1:-1])}-{short_hash(ascii(top))}"
 
 
-def run_gate_on_change(
-    ref: str,
-    backends: list[str],
-    against: str | None,
-    settings: Settings,
-    resources: Resources,
-    terms: Terms,
-    places: Places,
-) -> bool:
-    """Whether the gate passes."""
+def compare_with_ref(ref: str, request: Request, result: GateResult) -> None:
     repository = Repository.around(Path.cwd())
-    commit = repository.commit(ref)
-    spec = _backend(repository, backends, against)
-    other = resolve_backend(against) if against else None
-    if describe(spec.name).is_python:
-        package = imported_package(repository, spec.name, spec.python)
-    elif spec.name not in BUILT_IN or not (own := repository.packages(spec.name)):
+    repository.commit(ref)
+    modules = _modules(repository)
+    spec = _backend(modules, request)
+    other = resolve_backend(request.against) if request.against else None
+    is_python = spec.name not in BUILT_IN or BUILT_IN[spec.name].is_python
+    if spec.name not in modules:
         raise OpcovError(
-            f"--base needs the source of {' or '.join(BUILT_IN)}, and this checkout has none for "
-            f"{spec.name}. Use --baseline or --against instead."
+            f"{repository.top} holds no package of {spec.name}. Run --base in the backend's "
+            "checkout and name it with --backend, or use --baseline or --against instead."
         )
+    module = modules[spec.name][0]
+    if is_python:
+        module = imported_module(repository, module.stem, spec.python)
     elif other is None:
         raise OpcovError(
             f"{spec.name} cannot be rebuilt from a ref. Add --against {spec.name}@PYTHON, "
             f"with an interpreter that has the build of {ref}."
         )
-    else:
-        package = own[0]
-    inside = package.parent.relative_to(repository.top).parts
-    base = commit[:12] if commit.startswith(ref) else f"{ref} ({commit[:12]})"
-    change = Change(base, "".join(f"{p}/" for p in inside), *repository.trees(package, commit))
-    outputs.prepare_for_gate(places)
-    with stand(spec, other, settings, resources) as started:
-        found = compare(started, change, terms)
-    deliver(output_of(found, places.out), places)
-    return not found.failed
+    change = change_of(repository, module, ref, is_python)
+    last = _last_run(request, spec.name, result) if change else LastRun()
+    with session(
+        spec, other, request.scope.settings, replace(request.resources, scheduler=None)
+    ) as started:
+        terms = (request.deadline, request.guides, True, request.scope.ops, last)
+        ByDiff(started, change, *terms).compare(result)
 
 
-def _backend(repository: Repository, given: list[str], against: str | None) -> BackendSpec:
+def _modules(repository: Repository) -> dict[str, list[Path]]:
+    """By backend, its packages in the checkout. A plug-in's is its adapter's, or its namesake."""
+    found = {}
+    for name, descriptor in installed().items():
+        own = [re.split(r"[.:]", descriptor.adapter)[0]] * (name not in BUILT_IN)
+        if paths := next(filter(None, map(repository.modules, (*own, name))), None):
+            found[name] = paths
+    return found
+
+
+def _backend(modules: dict[str, list[Path]], request: Request) -> BackendSpec:
     """Unless one is named, the backend whose package is nearest the top of the checkout."""
+    given = request.backends
+    if request.baseline and len(given) > 1:
+        given = [text for text in given if text.partition("@")[0] in modules] or given[:1]
     if len(given) > 1:
         raise OpcovError("--base compares one backend with its own past. Give one --backend.")
-    depths = {n: len(own[0].parts) for n in BUILT_IN if (own := repository.packages(n))}
-    here = [name for name in depths if (Path.cwd() / name / "__init__.py").exists()]
-    nearest = min(here or depths, key=depths.__getitem__, default=DEFAULT_BACKEND)
-    text = given[0] if given else against.partition("@")[0] if against else nearest
+    here = [name for name, own in modules.items() if any(p.parent == Path.cwd() for p in own)]
+    nearest = min(here or modules, key=lambda n: len(modules[n][0].parts), default=DEFAULT_BACKEND)
+    text = given[0] if given else request.against.partition("@")[0] if request.against else nearest
     # `@PYTHON` names only the interpreter.
     text = nearest * text.startswith("@") + text
-    if text in depths and find_interpreter(text) is None:
+    if text in modules and find_interpreter(text) is None:
         # The checkout supplies the backend itself.
         text = f"{text}@{sys.executable}"
     spec = resolve_backend(text)
     return replace(spec, label=spec.name)
+
+
+def _last_run(request: Request, backend: str, result: GateResult) -> LastRun:
+    if request.run is None and not (flags.OUT / runfile.NAME).exists():
+        return LastRun()
+    try:
+        return LastRun.of(runfile.read_run(request.run or flags.OUT), backend)
+    except OpcovError as error:
+        if request.run:
+            raise
+        result.notes.append(f"The last run was left out: {error}")
+        return LastRun()

@@ -1,6 +1,8 @@
 """The flags of `opcov gate`."""
 
 import contextlib
+import math
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +11,10 @@ from typer.core import TyperCommand
 
 from opcov.cli import flags
 from opcov.errors import OpcovError
-from opcov.records.options import GATE_BUDGET, TIMEOUT, TRACE_TIMEOUT, parse_shard, require_positive
+from opcov.records.options import TIMEOUT, TRACE_TIMEOUT, parse_shard, require_positive
 from opcov.runtime.resources import Resources
 
-_FOR_CHANGES = ("budget", "fail_untested")
+_FOR_CHANGES = ("fail_untested", "run")
 _FOR_MODELS = (
     *("targets", "baseline", "update", "allow_stale", "mode", "dtype", "samples", "full_size"),
     *("torchbench", "torchbench_python", "shard", "scheduler"),
@@ -37,7 +39,7 @@ def _remove_reports(given: dict[str, Any]) -> None:
         Path(given[name]) if isinstance(given.get(name), str) else None
         for name in ("out", "markdown", "junit")
     )
-    has_base = isinstance(given.get("base"), str)
+    has_base = isinstance(given.get("base"), str) and not isinstance(given.get("baseline"), str)
     outputs.remove_own(outputs.of_gate(out or (None if has_base else flags.OUT), markdown, junit))
     if has_base and not out:
         from opcov.cli.gate_base import default_out
@@ -58,11 +60,18 @@ def gate(
         typer.Option(metavar="REF", help="Test what the work tree changes against this git ref."),
     ] = None,
     budget: Annotated[
-        float, typer.Option(metavar="SECONDS", help="With --base, when to stop taking up cases.")
-    ] = GATE_BUDGET,
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Begin no case after this. The gate is then inconclusive."
+        ),
+    ] = None,
     fail_untested: Annotated[
-        bool, typer.Option("--fail-untested", help="With --base, fail on lines that never ran.")
+        bool, typer.Option("--fail-untested", help="With --base, exit 1 for lines that never ran.")
     ] = False,
+    run: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help=f"With --base, the last check. Default: {flags.OUT}."),
+    ] = None,
     as_json: flags.Json = False,
     baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="What to expect.")] = None,
     update: Annotated[bool, typer.Option("--update", help="Record the baseline.")] = False,
@@ -100,31 +109,39 @@ def gate(
     trace_timeout: flags.TraceTimeout = TRACE_TIMEOUT,
     memory: flags.Memory = None,
 ) -> None:
-    """Exit 1 if a change makes a backend worse than a git ref, another build or its baseline."""
+    """Compare a backend with a git ref, another build or a baseline.
+
+    The exit status is 0 if it passes, 1 if it fails, and 3 if something was not tested.
+    """
+    from opcov.cli.gate import run_gate
+    from opcov.cli.gate_request import Request
     from opcov.reports.gate_output import Places
 
-    scope, resources = flags.scope_of(context), flags.record_of(Resources, context)
+    require_positive("budget", budget)
+    scope = flags.scope_of(context)
     if base is None:
-        from opcov.cli.gate import Request, run_gate
-
         _refuse(context, _FOR_CHANGES, "goes with --base REF. Add that, or leave it out.")
-        given = (targets or [], backend or [], scope.modes if mode else (), scope, resources)
-        more = (flags.sources_of(context), parse_shard(shard), guides)
-        places = Places(out or flags.OUT, markdown, junit, as_json)
-        passed = run_gate(Request(*(*given, *more, places, baseline, update, against, allow_stale)))
-    else:
-        from opcov.cli.gate_base import default_out, run_gate_on_change
-        from opcov.gating.aimed import Terms
+    elif baseline is None:
+        from opcov.cli.gate_base import default_out
 
         _refuse(context, _FOR_MODELS, "does not go with --base, which picks its own cases.")
-        require_positive("budget", budget)
-        terms = Terms(budget, guides, fail_untested, scope.ops)
-        places = Places(out or default_out(), markdown, junit, as_json)
-        passed = run_gate_on_change(
-            base, backend or [], against, scope.settings, resources, terms, places
-        )
-    if not passed:
-        raise typer.Exit(1)
+        out = out or default_out()
+    request = flags.record_of(
+        Request,
+        context,
+        baseline=baseline,
+        targets=targets or [],
+        backends=backend or [],
+        modes=scope.modes if mode else (),
+        scope=scope,
+        resources=flags.record_of(Resources, context),
+        sources=flags.sources_of(context),
+        shard=parse_shard(shard),
+        run=run,
+        deadline=time.time() + (budget or math.inf),
+        places=Places(out or flags.OUT, markdown, junit, as_json),
+    )
+    raise typer.Exit(run_gate(request))
 
 
 def _refuse(context: typer.Context, names: tuple[str, ...], why: str) -> None:

@@ -22,7 +22,7 @@ _HEAD_BYTES = 1 << 14
 
 TRACE = rb'\{\s*"format":\s*\d+,\s*"(model|trace)":'
 _JUNIT = rb'.*<testsuite name="opcov gate"'
-_MARKDOWN = rb"(> [^\n]*\n\n)*\*\*(The gate (passes|fails)|Good news): "
+_MARKDOWN = rb"(> [^\n]*\n\n)*\*\*(The gate (passes|fails|is inconclusive)|Good news): "
 _RUN = rb'\{\s*"format":\s*\d+,\s*"opcov":'
 _GUIDE = rb"# `[^\n]*`\n.*\n## Status\n"
 _TABLE = rb"(model,)?backend,mode,"

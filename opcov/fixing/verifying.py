@@ -1,13 +1,9 @@
 """Looking for a fix, and offering it only once its cases, its test and the gate all pass."""
 
 import contextlib
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import msgspec
 
 from opcov.backends.descriptors import describe
 from opcov.checking.bench import bench
@@ -16,10 +12,16 @@ from opcov.errors import OpcovError
 from opcov.fixing.choosing import failing_cases
 from opcov.fixing.line_endings import fitted
 from opcov.fixing.scratch import Scratch, scratch_copy
+from opcov.gate.by_diff.change import change_of
+from opcov.gate.by_diff.checkout import Repository
+from opcov.gate.by_diff.run import ByDiff
+from opcov.gate.by_diff.session import Session, session
+from opcov.gate.result import GateResult
 from opcov.records.cases import Case
 from opcov.records.guidance import Fix, FixJob, ReproJob
 from opcov.records.run import Explained
 from opcov.records.verdicts import Lowering
+from opcov.reports import gate as gate_report
 from opcov.reports import patches
 from opcov.reports.layout import Defect, Layout
 from opcov.reports.markdown import counted
@@ -34,18 +36,6 @@ _ATTEMPTS = 3
 class Offer:
     patch: str
     is_verified: bool
-
-
-class _Regression(msgspec.Struct):
-    op: str
-    kind: str
-    call: str = ""
-    detail: str = ""
-
-
-class _GateResult(msgspec.Struct):
-    passed: bool
-    regressions: list[_Regression]
 
 
 @dataclass(frozen=True)
@@ -74,10 +64,11 @@ class Fixer:
             with self._checker() as checker:
                 package = Path(checker.describe().folder)
         self.tell(f"Looking for a fix for {fault.op} in a copy of {package}.")
-        with scratch_copy(package) as scratch:
-            return self._search(scratch)
+        terms = (self.layout.run.options.settings, self.resources)
+        with scratch_copy(package) as scratch, session(self._spec(), None, *terms) as gating:
+            return self._search(scratch, gating)
 
-    def _search(self, scratch: Scratch) -> Offer:
+    def _search(self, scratch: Scratch, gating: Session) -> Offer:
         with self._checker(scratch) as checker:
             defect, cases, lowerings = self._examined(checker)
         fix, tried, notes = defect.remedy.fix, list[Fix](), list[str]()
@@ -85,7 +76,7 @@ class Fixer:
             self.tell(f"Verifying this: {fix.summary}.")
             edit = replace(fix, diff=fitted(fix.diff, scratch.root))
             with scratch.patched(patches.patch(self.layout, defect, edit)):
-                problem = self._uncured(scratch, defect, cases) or self._refused(scratch)
+                problem = self._uncured(scratch, defect, cases) or self._refused(scratch, gating)
             if problem is None:
                 note = f"It cures {counted(len(cases), 'failing call')}, and passes the gate."
                 return Offer(patches.patch(self.layout, defect, edit, [note]), is_verified=True)
@@ -144,29 +135,15 @@ class Fixer:
                 return None if done.result == 0 else "Its regression test does not pass."
         return None
 
-    def _refused(self, scratch: Scratch) -> str | None:
-        spec, settings = self._spec(), self.layout.run.options.settings
-        options: dict[str, Sequence[object]] = {
-            "--backend": [f"{spec.name}@{spec.python}"],
-            "--out": [scratch.root / "gate"],
-            "--matmul-precision": [settings.matmul_precision],
-            "--import": settings.imports,
-            "--workers": [self.resources.workers],
-        }
-        command = [sys.executable, "-m", "opcov", "gate", "--base", "HEAD", "--json", "--no-guides"]
-        command += [f"{flag}={v}" for flag, values in options.items() for v in values if v]
-        done = subprocess.run(
-            command + ["--x64"] * settings.x64, cwd=scratch.root, capture_output=True
-        )
+    def _refused(self, scratch: Scratch, gating: Session) -> str | None:
+        """A patch that the gate could not test to the end is not verified."""
+        repository, result = Repository(scratch.root.resolve()), GateResult()
+        change = change_of(repository, repository.top / gating.spec.name, "HEAD", is_python=True)
         try:
-            result = msgspec.json.decode(done.stdout, type=_GateResult)
-        except msgspec.DecodeError:
-            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            return f"The gate did not run: {said}"
-        if result.passed:
-            return None
-        found = (f"{r.op} is {r.kind} in {r.call}: {r.detail}" for r in result.regressions)
-        return f"The gate fails it. {next(found, '')}"
+            ByDiff(gating, change, repros=False, credits=False).compare(result)
+        except OpcovError as error:
+            return f"The gate did not run: {error}"
+        return None if result.answer == "passed" else gate_report.in_brief(result)
 
     def _spec(self) -> BackendSpec:
         """With the run's interpreter, where this machine has that."""

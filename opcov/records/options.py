@@ -16,8 +16,6 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "hal
 _DTYPE_ALIASES |= {"long": "int64", "i64": "int64"}
 TIMEOUT = 120.0
 TRACE_TIMEOUT = 900.0
-# Leaves time to confirm and explain what was found, within two minutes in all.
-GATE_BUDGET = 100.0
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from opcov.calls.graph import Graph
 from opcov.calls.operations import resolve
 from opcov.calls.program import ProgramBuilder, is_expressible
 from opcov.errors import one_line
-from opcov.records.aiming import Program
 from opcov.records.cases import Call
+from opcov.records.gate import Program
 from opcov.records.jobs import Stage
 from opcov.records.verdicts import Lowering
 from opcov.worker.trial import Result, Trial, densified

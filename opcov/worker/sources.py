@@ -15,7 +15,7 @@ from opcov.backends.fingerprint import digest
 from opcov.records.jobs import Source, SourcesJob
 
 # No verdict depends on these parts of opcov. Every other file counts as the judge.
-_DOWNSTREAM = ("cli", "fixing", "gating", "reports", "results")
+_DOWNSTREAM = ("cli", "fixing", "gate", "reports", "results")
 _LIBRARIES = ("torch", "torchvision", "jax", "jaxlib", "flax", "numpy")
 _COMPILED = (".so", ".dylib")
 

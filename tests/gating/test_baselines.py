@@ -1,7 +1,6 @@
 """The baseline file, and what counts as a change from it."""
 
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -9,15 +8,12 @@ from helpers import cases_of, opcov
 
 from opcov import OpcovError
 from opcov.formats.baseline import Baseline, Entry, Pin, read_baseline, with_remarks, write_baseline
-from opcov.gating import pins
-from opcov.gating.changes import Change, compare
-from opcov.gating.expectations import Expectations
-from opcov.gating.result import Result
+from opcov.gate.by_models import pins
+from opcov.gate.by_models.expected import Expectations
 from opcov.records.backends import Settings
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Use
 from opcov.records.verdicts import FAILURES, Cause, Lowering, State, Verdict
-from opcov.reports.gate import as_junit, as_markdown
 from opcov.tracers import targets
 
 ODD_NAME = "a model # with, odd\ntext"
@@ -106,7 +102,8 @@ def kinds(before, after, now=None, pinned=True):
         WHERE, Recording((Use(case),)) if pinned else None, now is None, None
     )
     cases = [case] if now is None else now
-    return [c.kind for c in compare(WHERE, expected, cases, {c.id: verdict(after) for c in cases})]
+    pairs = expected.pairs(WHERE[:0:-1], cases, {c.id: verdict(after) for c in cases})
+    return [each.change for each in pairs if each.change != "same"]
 
 
 @pytest.mark.parametrize(
@@ -120,10 +117,10 @@ def kinds(before, after, now=None, pinned=True):
         ("wrong", "wrong", []),
         ("wrong", "error", ["changed"]),
         ("wrong", "wrong aten.mul", ["changed"]),
-        ("wrong", "unchecked", ["unchecked"]),
-        ("wrong", "ok", ["stale"]),
-        ("missing", "fallback", ["stale"]),
-        ("fallback", "ok", ["stale"]),
+        ("wrong", "unchecked", ["changed"]),
+        ("wrong", "ok", ["fixed"]),
+        ("missing", "fallback", ["host"]),
+        ("fallback", "ok", ["fixed"]),
         ("imprecise", "ok", ["better"]),
     ],
 )
@@ -137,15 +134,6 @@ def test_a_case_that_gives_way_to_another():
     other = cases_of(torch.sin, torch.ones(2))
     assert kinds("ok", "ok", other) == ["vanished"]
     assert kinds("ok", "wrong", other) == ["vanished", "new"]
-
-
-def test_a_name_stays_text_in_markdown_and_junit():
-    name = "<b>`x`\x1b"
-    result = Result(changes=[Change("vanished", "torchax", "eager", name, detail="]]>")])
-    assert "`` <b>`x`\\x1b ``" in as_markdown(result)
-    test = ElementTree.fromstring(as_junit(result)).find("testsuite/testcase")
-    assert test.get("name") == "<b>`x`\\x1b"
-    assert "]]>" in test.find("failure").text
 
 
 def test_a_released_pin_outlives_a_recording_that_was_added_to_its_trace():

@@ -47,7 +47,7 @@ def test_two_builds_take_turns(tmp_path, device):
     model = write_model(tmp_path, "model", "return x.tanh()")
     builds = ("--backend", f"torchax@{sys.executable}", "--against", f"torchax@{python}")
     done = opcov("gate", model, "--mode", "eager", *builds, *COMMON, cwd=tmp_path, env=device)
-    assert "breaks model through aten.tanh" in done.stdout, done.stderr
+    assert "breaks aten.tanh, and with it model" in done.stdout, done.stderr
 
 
 @pytest.mark.long

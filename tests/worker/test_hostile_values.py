@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from helpers import cases_of, cpu_backend
 
-from opcov.records.aiming import InventJob, VaryJob
+from opcov.records.gate import InventJob, VaryJob
 from opcov.records.jobs import ProbeJob
 from opcov.worker.explain.probes import run_probes, run_vary
+from opcov.worker.gate.seeds import run_invent
 from opcov.worker.judge.verdicts import check_case
-from opcov.worker.seeds import run_invent
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 WHOLE = (X * 4).long().abs() + 1
@@ -21,7 +21,7 @@ def failing(function, *args, variety="values", **faults):
     """What was changed in each variation that fails, of a call that itself passes."""
     case, backend = cases_of(function, *args)[-1], cpu_backend(**faults)
     assert check_case(backend, case).outcome == "ok"
-    varied = run_vary(VaryJob(case, variety))
+    varied = run_vary(VaryJob(case, variety)).cases
     assert varied
     return {each.probe for each in varied if check_case(backend, each).causes}
 
@@ -71,9 +71,9 @@ def test_a_large_element_hides_no_small_one():
 
 
 def test_arguments_that_no_call_passes_are_tried_from_the_schema():
-    case, *_ = run_invent(InventJob(("aten.tril",)))
+    case, *_ = run_invent(InventJob(("aten.tril",))).cases
     backend = cpu_backend(tril=lambda op, x, k=0: op(x, abs(k)))
-    varied = run_vary(VaryJob(case, "arguments"))
+    varied = run_vary(VaryJob(case, "arguments")).cases
     wrong = {each.probe for each in varied if check_case(backend, each).causes}
     assert wrong == {"diagonal=-1", "diagonal=-2"}
 
@@ -96,7 +96,9 @@ def test_a_traced_call_runs_in_integers_or_bools_wherever_pytorch_takes_them():
 
 def test_indices_are_made_negative_and_offsets_are_not():
     def probes(function, *args):
-        return {each.probe for each in run_vary(VaryJob(cases_of(function, *args)[-1], "values"))}
+        return {
+            each.probe for each in run_vary(VaryJob(cases_of(function, *args)[-1], "values")).cases
+        }
 
     ends = torch.tensor([1, 4], dtype=torch.int32)
     assert "negative indices" in probes(lambda x, at: x[:, at], X, ends)
@@ -106,4 +108,7 @@ def test_indices_are_made_negative_and_offsets_are_not():
 
 def test_an_axis_is_not_lengthened_until_the_result_overflows():
     case = cases_of(lambda x: x.cumprod(0), torch.full([5], 3.0))[-1]
-    assert {each.tensors[0].shape[0] for each in run_vary(VaryJob(case, "lengths"))} == {16, 64}
+    assert {each.tensors[0].shape[0] for each in run_vary(VaryJob(case, "lengths")).cases} == {
+        16,
+        64,
+    }

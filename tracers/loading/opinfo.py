@@ -59,10 +59,8 @@ def summary(name: str) -> tuple[int, tuple[str, ...]]:
 def uses(name: str, dtype: str, part: slice) -> tuple[Use, ...]:
     """The calls of some of an entry's samples. For float32, it may take another dtype."""
     entry = entries()[name]
-    with contextlib.suppress(Exception):
-        if own := _dtype(entry, None if dtype == "float32" else dtype):
-            return _record_all(_samples(entry, own)[part], DEFAULT_MODES[0]).uses
-    return ()
+    own = _dtype(entry, None if dtype == "float32" else dtype)
+    return _record_all(_samples(entry, own)[part], DEFAULT_MODES[0]).uses if own else ()
 
 
 def _dtype(entry: Any, name: str | None) -> torch.dtype | None:

@@ -90,22 +90,15 @@ _Sort = Literal["float", "integer", "bool"]
 
 
 def variations(reference: Reference) -> Iterator[tuple[str, Hostility, Trial]]:
-    trial = reference.trial
-    if reference.rule.comparison in ("distribution", "structure"):
-        return
+    trial, slots = reference.trial, _slots(reference)
     is_structured = bool(recipes.STRUCTURED.search(trial.call.op))
-    slots: dict[_Sort, list[int]] = {"float": [], "integer": [], "bool": []}
-    for slot, tensor in trial.tensors.items():
-        if tensor.numel() and not tensor.is_complex() and slot not in trial.host:
-            slots[_sort(tensor)].append(slot)
     floats = _SCALED if is_structured else _FLOATS
     if trial.call.wrt:
         # Far out, any two right formulas for a gradient overflow at different places.
         floats = tuple(row for row in floats if row[1] == "mild")
-    # Beside floats, integers are indices or counts. A large count would fill the memory.
-    is_data = not (slots["float"] or is_structured)
-    counts = any(dispatch.depends_on_data for dispatch in reference.dispatches)
-    integers = [row for row in _INTEGERS if is_data and (row[1] == "mild" or not counts)]
+    integers = [row for row in _INTEGERS if _takes_integers(reference, slots, row[1])]
+    if integers and (limits := torch.iinfo(trial.tensors[slots["integer"][0]].dtype)).bits < 32:
+        integers.append(("integers of its whole range", "mild", _between(limits.min, limits.max)))
     for rows, own in zip((floats, integers, _BOOLS), slots.values(), strict=True):
         for text, hostility, change in rows if own else ():
             yield text, hostility, _changed(trial, own, change)
@@ -119,6 +112,39 @@ def variations(reference: Reference) -> Iterator[tuple[str, Hostility, Trial]]:
             yield "repeated indices", "mild", _changed(trial, indices, lambda t, _: t * 0)
 
 
+def around(reference: Reference, number: float) -> Iterator[tuple[str, Hostility, Trial]]:
+    """Values at a number that the code under test names, and to either side of it."""
+    trial, slots, size = reference.trial, _slots(reference), abs(number)
+    hostility: Hostility = "mild" if 1e-3 <= size <= 1e3 else "extreme"
+    is_data = _takes_integers(reference, slots, hostility) and 1 <= size < 2**30
+    own = slots["float"] or slots["integer"] * is_data
+    rows = (
+        (f"values of exactly {size:g}", _sprinkled(size, -size)),
+        (f"values just above {size:g}", _between(size, 2 * size)),
+        (f"values just below {size:g}", _between(size / 2, size)),
+        (f"values around {-size:g}", _between(-2 * size, -size / 2)),
+    )
+    for text, change in rows if own and not recipes.STRUCTURED.search(trial.call.op) else ():
+        yield text, hostility, _changed(trial, own, change)
+
+
+def _slots(reference: Reference) -> dict[_Sort, list[int]]:
+    trial = reference.trial
+    slots: dict[_Sort, list[int]] = {"float": [], "integer": [], "bool": []}
+    if reference.rule.comparison not in ("distribution", "structure"):
+        for slot, tensor in trial.tensors.items():
+            if tensor.numel() and not tensor.is_complex() and slot not in trial.host:
+                slots[_sort(tensor)].append(slot)
+    return slots
+
+
+def _takes_integers(reference: Reference, slots: dict[_Sort, list[int]], sort: Hostility) -> bool:
+    """Beside floats, integers are indices or counts. A large count would fill the memory."""
+    if slots["float"] or not slots["integer"] or recipes.STRUCTURED.search(reference.trial.call.op):
+        return False
+    return sort == "mild" or not any(each.depends_on_data for each in reference.dispatches)
+
+
 def _sort(tensor: torch.Tensor) -> _Sort:
     if tensor.is_floating_point():
         return "float"
@@ -130,5 +156,7 @@ def _changed(trial: Trial, slots: list[int], change: Change) -> Trial:
     for slot in slots:
         old = tensors[slot]
         noise = torch.rand(old.shape, generator=generator, dtype=torch.float64)
-        tensors[slot] = change(old.double().contiguous(), noise).to(old.dtype)
+        new = change(old.double().contiguous(), noise)
+        # Only between integers is a cast defined for a value that does not fit.
+        tensors[slot] = (new.long() if _sort(old) == "integer" else new).to(old.dtype)
     return replace(trial, tensors=tensors)

@@ -1,93 +1,140 @@
 """Valid neighbours of a model's call, which the next model may well make."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 
 from opcov.calls import operations, recipes
-from opcov.calls.arguments import short_name, tensors_in
+from opcov.calls.arguments import Unsupported, short_name, tensors_in
 from opcov.calls.execute import run_on_cpu, with_arguments
-from opcov.records.aiming import Variety, VaryJob
+from opcov.errors import one_line
 from opcov.records.cases import Call, Case, Hostility
+from opcov.records.gate import Constants, Made, Variety, VaryJob
 from opcov.records.jobs import ProbeJob
 from opcov.worker.backend import Backend
-from opcov.worker.explain import hostile, source, special, variations
-from opcov.worker.judge.assess import reference_for
+from opcov.worker.explain import dtypes, hostile, shapes, source, special, variations
+from opcov.worker.judge.assess import Uncheckable, reference_for
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.reduction import reduced
-from opcov.worker.trial import Trial, converted
+from opcov.worker.judge.reference import Reference
+from opcov.worker.trial import Trial
 
 _SMALL = 4096
-_AXES, _LONG_AXES = 4, 3
-# The fewest elements for hostile values, the length of a long axis, and the most elements then.
-_ENOUGH, _LONG, _LARGEST = 20, 256, 1 << 17
+_AXES = 4
+# The fewest elements for hostile values.
+_ENOUGH = 20
+J = TypeVar("J")
 Varied = Iterator[tuple[str, Hostility | None, Trial]]
 
 
+def making(make: Callable[[J], Iterable[Case]]) -> Callable[[J], Made]:
+    """A handler that says why it could not make its cases, where there were some to make."""
+
+    def handler(job: J) -> Made:
+        cases: list[Case] = []
+        try:
+            cases.extend(make(job))
+        except (Uncheckable, Unsupported, operations.UnknownOperation):
+            pass
+        except Exception as error:
+            return Made(tuple(cases), one_line(error))
+        return Made(tuple(cases))
+
+    return handler
+
+
 def run_probes(backend: Backend, job: ProbeJob) -> tuple[Case, ...]:
-    return (*neighbours(job.case), *varied(job.case, "values"))
+    near = making(partial(_valid, vary=_neighbours))(job.case)
+    return (*near.cases, *run_vary(VaryJob(job.case, "values")).cases)
 
 
-def run_vary(job: VaryJob) -> tuple[Case, ...]:
-    own = varied(job.case, job.variety)
-    return (*neighbours(job.case), *own) if job.variety == "arguments" else own
+@making
+def run_vary(job: VaryJob) -> Iterable[Case]:
+    varieties: dict[Variety, Callable[[Trial], Varied]] = {
+        "values": _values,
+        "arguments": lambda trial: itertools.chain(_neighbours(trial), _arguments(trial)),
+        "dtypes": lambda trial: _plainly(dtypes.others(trial, job.constants.dtypes)),
+        "autocast": lambda trial: _plainly(dtypes.under_autocast(trial)),
+        "gradient": lambda trial: itertools.islice(_gradient(trial), 1),
+        "partials": _partials,
+        "lengths": lambda trial: _plainly(shapes.lengths(trial)),
+        "sizes": lambda trial: _plainly(shapes.sizes(trial, job.constants.numbers, job.longest)),
+        "ranks": lambda trial: _plainly(shapes.ranks_and_lists(trial)),
+        "constants": lambda trial: _constants(trial, job.constants),
+    }
+    return _valid(job.case, varieties[job.variety], keeps_size=job.variety == "sizes")
 
 
-def neighbours(case: Case) -> tuple[Case, ...]:
-    return _valid(case, lambda trial: ((text, None, each) for text, each in _variations(trial)))
+def _valid(case: Case, vary: Callable[[Trial], Varied], keeps_size: bool = False) -> Iterator[Case]:
+    trial = Trial.of(case if keeps_size else reduced(case, _SMALL) or case)
+    reference_for(trial)
+    seen = set[str]()
+    for text, hostility, neighbour in vary(_renumbered(trial.without_views())):
+        if (made := valid_case(neighbour)) and made.id not in seen:
+            seen.add(made.id)
+            probe = " and ".join(filter(None, (None if keeps_size else case.probe, text)))
+            yield replace(made, probe=probe or None, hostile=hostility)
 
 
-def varied(case: Case, variety: Variety) -> tuple[Case, ...]:
-    found = _valid(case, _VARIETIES[variety])
-    return found[:1] if variety == "gradient" else found
+def valid_case(trial: Trial) -> Case | None:
+    """The CPU decides what is valid, and refuses with all manner of exceptions."""
+    try:
+        return as_case(trial) if shapes.fits(trial) else None
+    except Exception:
+        return None
 
 
-def _valid(case: Case, vary: Callable[[Trial], Varied]) -> tuple[Case, ...]:
-    found: dict[str, Case] = {}
-    with contextlib.suppress(Exception):
-        trial = Trial.of(reduced(case, _SMALL) or case).without_views()
-        for text, hostility, neighbour in vary(_renumbered(trial)):
-            # The CPU decides what is valid.
-            with contextlib.suppress(Exception):
-                made, probe = as_case(neighbour), " and ".join(filter(None, (case.probe, text)))
-                found.setdefault(made.id, replace(made, probe=probe or None, hostile=hostility))
-    return tuple(found.values())
+def _plainly(found: Iterable[tuple[str, Trial]]) -> Varied:
+    return ((text, None, trial) for text, trial in found)
+
+
+def _neighbours(trial: Trial) -> Varied:
+    return _plainly(_variations(trial))
+
+
+def _constants(trial: Trial, constants: Constants) -> Varied:
+    reference = reference_for(trial)
+    for text, neighbour in special.arguments(trial, reference.label, constants):
+        yield text, None, shapes.long_enough(_renumbered(neighbour), trial)
+    yield from _plainly(shapes.near(trial, constants.numbers))
+    filled = _filled(trial)
+    for number in dict.fromkeys(map(abs, constants.numbers)):
+        yield from hostile.around(filled, number)
 
 
 def _values(trial: Trial) -> Varied:
+    return hostile.variations(_filled(trial))
+
+
+def _filled(trial: Trial) -> Reference:
     """A few elements cannot hold ties beside distinct values, or NaN beside numbers."""
     largest = max((tensor.numel() for tensor in trial.tensors.values()), default=0)
     is_free = not recipes.STRUCTURED.search(trial.call.op)
     for axes in variations.axis_groups(trial) if largest < _ENOUGH and is_free else ():
-        with contextlib.suppress(Exception):
-            length = trial.tensors[axes[0][0]].shape[axes[0][1]]
-            longer = _lengthened(trial, axes, max(length, 1) * -(-_ENOUGH // max(largest, 1)))
-            return hostile.variations(reference_for(longer))
-    return hostile.variations(reference_for(trial))
+        length = trial.tensors[axes[0][0]].shape[axes[0][1]]
+        if longer := shapes.resized(trial, axes, max(length, 1) * -(-_ENOUGH // max(largest, 1))):
+            return reference_for(longer)
+    return reference_for(trial)
 
 
 def _arguments(trial: Trial) -> Varied:
     for text, neighbour in special.arguments(trial, reference_for(trial).label):
         yield text, None, _renumbered(neighbour)
     for slots in dict.fromkeys((tuple(trial.tensors), tuple(trial.tensors)[1:])):
-        scalars = {slot: trial.tensors[slot].flatten()[:1].sum() for slot in slots}
-        tensors = {slot: scalars.get(slot, t).to(t.dtype) for slot, t in trial.tensors.items()}
-        if slots:
-            names = ", ".join(map(source.variable, slots))
-            yield f"no dimensions in {names}", None, replace(trial, tensors=tensors)
-
-
-def _dtypes(trial: Trial) -> Varied:
-    floats = [slot for slot, tensor in trial.tensors.items() if tensor.is_floating_point()]
-    for dtype in (torch.bfloat16, torch.int64, torch.bool) if floats else ():
-        cast = trial.with_floats(lambda _, tensor, dtype=dtype: converted(tensor, dtype))
-        yield short_name(dtype), None, cast
-        if len(floats) > 1:
-            mixed = {**trial.tensors, floats[0]: cast.tensors[floats[0]]}
-            yield f"x{floats[0]} in {short_name(dtype)}", None, replace(trial, tensors=mixed)
+        filled = [slot for slot in slots if trial.tensors[slot].numel()]
+        scalars = {slot: trial.tensors[slot].flatten()[0] for slot in filled}
+        if filled:
+            names = ", ".join(map(source.variable, filled))
+            yield (
+                f"no dimensions in {names}",
+                None,
+                replace(trial, tensors={**trial.tensors, **scalars}),
+            )
 
 
 def _gradient(trial: Trial) -> Varied:
@@ -104,51 +151,6 @@ def _gradient(trial: Trial) -> Varied:
 def _partials(trial: Trial) -> Varied:
     for slot in trial.call.wrt:
         yield "", None, replace(trial, call=replace(trial.call, wrt=(slot,)))
-
-
-def _lengths(trial: Trial) -> Varied:
-    for axes in list(variations.axis_groups(trial))[:_LONG_AXES]:
-        where = f"{source.variable(axes[0][0])}.shape[{axes[0][1]}]"
-        for length in (_LONG, _LONG // 4):
-            with contextlib.suppress(Exception):
-                pair = {n: _lengthened(trial, axes, n) for n in (length // 4, length)}
-                for each in pair.values():
-                    as_case(each)
-                # A long product may overflow, and where it does so is no part of an op's meaning.
-                if _overflows(pair[length]) and not _overflows(trial):
-                    continue
-                yield from ((f"a size of {n} in {where}", None, t) for n, t in pair.items())
-                break
-
-
-def _overflows(trial: Trial) -> bool:
-    return not all(tensor.isfinite().all() for tensor in tensors_in(trial.run()))
-
-
-def _lengthened(trial: Trial, axes: list[tuple[int, int]], length: int) -> Trial:
-    for slot, tensor in trial.tensors.items():
-        shape = (length if (slot, at) in axes else n for at, n in enumerate(tensor.shape))
-        if math.prod(shape) > _LARGEST:
-            raise ValueError("too large")
-    longer, generator = variations.resized(trial, axes, length), torch.Generator().manual_seed(0)
-    # Repeating values made ties, which have cases of their own.
-    return longer.with_floats(
-        lambda slot, t: (
-            t * (1 - torch.rand(t.shape, generator=generator) / 4).to(t.dtype)
-            if t.shape != trial.tensors[slot].shape
-            else t
-        )
-    )
-
-
-_VARIETIES: dict[Variety, Callable[[Trial], Varied]] = {
-    "values": _values,
-    "arguments": _arguments,
-    "dtypes": _dtypes,
-    "gradient": _gradient,
-    "partials": _partials,
-    "lengths": _lengths,
-}
 
 
 def _renumbered(trial: Trial) -> Trial:

@@ -6,6 +6,7 @@ from typing import Any
 
 from opcov.calls import operations
 from opcov.records.cases import Call
+from opcov.records.gate import Constants
 from opcov.worker.explain import source, variations
 from opcov.worker.trial import Trial
 
@@ -13,7 +14,12 @@ _WORDS = (
     *("none", "tanh", "floor", "trunc", "sum", "mean", "prod", "amax", "amin", "add", "multiply"),
     *("left", "right", "constant", "reflect", "replicate", "circular", "nearest", "L", "U"),
 )
-_DTYPES = [{"dtype": name} for name in ("float32", "bfloat16", "int32")]
+_DTYPES = [
+    {"dtype": name}
+    for name in ("float32", "bfloat16", "float16", "int32", "int8", "uint8", "bool", "complex64")
+]
+# An argument may well be a size.
+_LARGEST = 1 << 22
 _NUMBERS = (0, 1, -1, 2, 0.5, -2.5)
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "generator", "requires_grad")
 # What to try for a parameter that a call leaves out or sets to None, by its type in the schema.
@@ -27,7 +33,10 @@ _BY_TYPE: dict[str, list[Any]] = {
 }
 
 
-def arguments(trial: Trial, label: str) -> Iterator[tuple[str, Trial]]:
+def arguments(
+    trial: Trial, label: str, constants: Constants | None = None
+) -> Iterator[tuple[str, Trial]]:
+    """With `constants`, those are the values to try."""
     call = trial.call
     rank = next((tensor.dim() for tensor in trial.tensors.values()), 1)
     schema = getattr(operations.resolve(call.op), "_schema", None)
@@ -44,7 +53,10 @@ def arguments(trial: Trial, label: str) -> Iterator[tuple[str, Trial]]:
         )
         if name in _PLACEMENT or (key == 0 and call.inputs):
             continue
-        for other in _others(name, value, types.get(name, ""), rank):
+        kind = types.get(name, "")
+        for other in (
+            _named(name, value, kind, constants) if constants else _others(name, value, kind, rank)
+        ):
             if repr(other) != repr(value):
                 changed = _with_argument(call, key, other, given)
                 yield f"{name}={source.argument(other)}", replace(trial, call=changed)
@@ -55,6 +67,26 @@ def _with_argument(call: Call, key: int | str, value: Any, given: dict[int | str
         skipped = (given.get(at) for at in range(len(call.args), key + 1))
         call = replace(call, args=[*call.args, *skipped])
     return variations.with_argument(call, key, value)
+
+
+def _named(name: str, value: Any, kind: str, constants: Constants) -> list[Any]:
+    whole = [m for n in constants.numbers if isinstance(n, int) for m in (n, n + 1, -n - 1)]
+    whole = [number for number in whole if abs(number) <= _LARGEST]
+    kind = kind.removeprefix("Optional[").removesuffix("]") if value is None else ""
+    if name == "dtype":
+        return [{"dtype": dtype} for dtype in constants.dtypes]
+    match value, kind:
+        case bool(), _:
+            return []
+        case (str(), _) | (None, "str"):
+            return list(constants.words)
+        case (int(), _) | (None, "int"):
+            return whole
+        case (float(), _) | (None, "float" | "number"):
+            return [factor * number for number in constants.numbers for factor in (1, 2, 0.5, -2)]
+        case (({"tuple": [*items, int()]} | [*items, int()]), _):
+            return [[*items, number] for number in whole if number > 0]
+    return []
 
 
 def _others(name: str, value: Any, kind: str, rank: int) -> list[Any]:

@@ -1,0 +1,221 @@
+"""How often `opcov gate --base` is right about a change to torchax.
+
+python benchmarks/gate_diff/run.py mutants LOG          faults in lowerings drawn at random
+python benchmarks/gate_diff/run.py outside LOG          faults outside the lowerings
+python benchmarks/gate_diff/run.py rare LOG             edits that are wrong for few inputs
+python benchmarks/gate_diff/run.py rewrites LOG         harmless rewrites
+python benchmarks/gate_diff/run.py undone LOG CHECKOUT  real fixes, undone
+python benchmarks/gate_diff/run.py good LOG CHECKOUT    real commits
+
+Trials come in a seeded order. Each result is added to LOG as it comes, and a second run goes on
+from there. The gates run the default plan, but share one fork server and credit no models. Only
+those of real commits look for repros, which are then run as plain scripts on both sides.
+"""
+
+import argparse
+import importlib.util
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import history
+import mutants
+import outside
+import rare_inputs
+import rewrites
+
+from opcov.errors import OpcovError
+from opcov.gate.by_diff.change import Change
+from opcov.gate.by_diff.checkout import write_tree
+from opcov.gate.by_diff.run import ByDiff
+from opcov.gate.by_diff.session import Session, session
+from opcov.gate.result import Difference, GateResult
+from opcov.records.backends import Settings
+from opcov.records.stems import stem
+from opcov.runtime.environments import resolve_backend
+from opcov.runtime.resources import Resources
+
+SEED = 14
+Tree = dict[str, bytes]
+Row = dict[str, Any]
+# The names of some trials, and the function that gives their rows.
+Trials = Iterator[tuple[list[str], Callable[[], list[Row]]]]
+
+
+def installed() -> Tree:
+    package = Path(importlib.util.find_spec("torchax").origin).parent
+    files = sorted(package.rglob("*.py"))
+    return {str(file.relative_to(package.parent)): file.read_bytes() for file in files}
+
+
+def gate(on: Session, before: Tree, after: Tree, repros: bool = False) -> GateResult:
+    result = GateResult()
+    ByDiff(on, Change("base", "", before, after), repros=repros, credits=False).compare(result)
+    return result
+
+
+def row_of(result: GateResult, **facts: object) -> Row:
+    found = [
+        {key: getattr(each, key) for key in ("op", "kind", "source", "call", "detail")}
+        for each in result.regressions
+    ]
+    gaps, cases = [vars(gap) for gap in result.gaps], sum(each.cases for each in result.tested)
+    return {"result": result.answer, "cases": cases, "regressions": found, "gaps": gaps, **facts}
+
+
+def is_at(source: str | None, file: str, lines: range) -> bool:
+    name, _, line = (source or "").rpartition(":")
+    return name == file and int(line) in lines
+
+
+def mutant_trials(on: Session, options: Any) -> Trials:
+    """With --together, so many are in one change, and each has the answer for its own lines."""
+    tree, path = installed(), options.log.with_name("mutants-drawn.json")
+    if not path.exists():
+        # Drawing imports OpInfo, so it is done once.
+        path.write_text(json.dumps(list(map(vars, mutants.draw(tree, SEED)))))
+    drawn = [mutants.Mutant(**row) for row in json.loads(path.read_text())][: options.count]
+
+    def trial(some: list[mutants.Mutant]) -> list[Row]:
+        after, places = mutants.applied(tree, some)
+        result, rows = gate(on, tree, after), []
+        for each, lines in zip(some, places, strict=True):
+
+            def is_own(found: Difference, each: Any = each, lines: range = lines) -> bool:
+                return is_at(found.source, each.file, lines) or stem(found.op) == stem(each.op)
+
+            own = GateResult(list(filter(is_own, result.regressions)), tested=result.tested)
+            own.gaps = [
+                g
+                for g in result.gaps
+                if is_at(g.source, each.file, lines) or stem(g.subject) == stem(each.op)
+            ]
+            named = bool(own.regressions)
+            rows.append(
+                row_of(own if some[1:] else result, kind=each.kind, change=each.change, named=named)
+            )
+        return rows
+
+    for at in range(0, len(drawn), options.together):
+        some = drawn[at : at + options.together]
+        yield [each.function for each in some], partial(trial, some)
+
+
+def edit_trials(faults: dict[str, list[tuple[str, str, str]]], on: Session, options: Any) -> Trials:
+    def trial(file: str, old: str, new: str) -> list[Row]:
+        source = tree[file].decode()
+        first = source[: source.index(old)].count("\n") + 1
+        result = gate(on, tree, tree | {file: source.replace(old, new, 1).encode()})
+        # A statement is named by its first line that differs.
+        lines = range(first - 1, first + new.count("\n") + 2)
+        return [row_of(result, named=any(is_at(r.source, file, lines) for r in result.regressions))]
+
+    tree, edits = installed(), [(file, *each) for file, own in faults.items() for each in own]
+    for file, name, old, new in _sample(edits, options):
+        yield [name], partial(trial, file, old, new)
+
+
+def rewrite_trials(on: Session, options: Any) -> Trials:
+    tree = installed()
+    for name, content in _sample(list(rewrites.draw(tree, SEED).items()), options):
+        yield [name], lambda c=content: [row_of(gate(on, tree, tree | {rewrites.FILE: c}))]
+
+
+def commit_trials(is_undone: bool, on: Session, options: Any) -> Trials:
+    def trial(commit: str) -> list[Row]:
+        trees = [_tree_at(options.checkout, ref) for ref in (f"{commit}^", commit)]
+        before, after = trees[::-1] if is_undone else trees
+        result = gate(on, before, after, repros=not is_undone)
+        row = row_of(result, named=bool(result.regressions))
+        for each, found in zip(row["regressions"], result.regressions, strict=True):
+            each["exits"] = found.script and [_exit_of(t, found.script) for t in (before, after)]
+        return [row]
+
+    for commit in _sample(history.FIXES if is_undone else history.GOOD, options):
+        yield [commit], partial(trial, commit)
+
+
+def _sample(trials: Any, options: Any) -> list[Any]:
+    return random.Random(SEED).sample(trials, len(trials))[: options.count]
+
+
+def _tree_at(checkout: Path, ref: str) -> Tree:
+    archive = subprocess.check_output(["git", "archive", ref, "torchax"], cwd=checkout)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        return {each.name: files.extractfile(each).read() for each in files if each.isfile()}
+
+
+def _exit_of(tree: Tree, script: str) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        write_tree(tree, Path(folder))
+        variables = os.environ | {"PYTHONPATH": folder}
+        command = [sys.executable, "-c", script]
+        return subprocess.run(command, cwd=folder, env=variables, capture_output=True).returncode
+
+
+_TRIALS = {
+    "mutants": mutant_trials,
+    "outside": partial(edit_trials, outside.FAULTS),
+    "rare": partial(edit_trials, rare_inputs.FAULTS),
+    "rewrites": rewrite_trials,
+    "undone": partial(commit_trials, True),
+    "good": partial(commit_trials, False),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=_TRIALS)
+    parser.add_argument("log", type=Path)
+    parser.add_argument("checkout", type=Path, nargs="?")
+    parser.add_argument("--count", type=int, help="only the first so many")
+    parser.add_argument("--together", type=int, default=1, help="mutants in one change")
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="then begin no more")
+    options, began = parser.parse_args(), time.monotonic()
+    options.log.touch()
+    rows = {row["name"]: row for row in map(json.loads, options.log.read_text().splitlines())}
+    with session(resolve_backend("torchax"), None, Settings(), Resources(options.workers)) as on:
+        for names, trial in _TRIALS[options.what](on, options):
+            if names[0] in rows or (start := time.monotonic()) > began + options.seconds:
+                continue
+            try:
+                found = trial()
+            except OpcovError as error:
+                found = [{"result": "refused", "error": str(error)}] * len(names)
+            with options.log.open("a") as log:
+                for name, row in zip(names, found, strict=True):
+                    rows[name] = {"name": name, **row, "seconds": round(time.monotonic() - start)}
+                    print(json.dumps(rows[name]), file=log)
+    _summarise(rows, is_faulty=options.what not in ("rewrites", "good"))
+
+
+def _summarise(rows: dict[str, Row], is_faulty: bool) -> None:
+    counts: dict[str, Counter[str]] = {"all": Counter()}
+    for name, row in rows.items():
+        answer = row["result"]
+        if is_faulty and answer == "failed" and not row["named"]:
+            answer = "failed elsewhere"
+        if answer != "failed" and name in mutants.EQUIVALENT:
+            answer = "equivalent"
+        elif answer != ("failed" if is_faulty else "passed"):
+            print(f"{answer}: {name} {row.get('change', '')}")
+        for kind in {"all", row.get("kind", "all")}:
+            counts.setdefault(kind, Counter())[answer] += 1
+    for kind, own in sorted(counts.items()):
+        print(f"{kind}, of {own.total()}:", ", ".join(f"{n} {a}" for a, n in own.most_common()))
+
+
+if __name__ == "__main__":
+    main()

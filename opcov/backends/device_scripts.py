@@ -1,0 +1,91 @@
+"""What users do with any backend that no single call or whole module shows.
+
+Each function returns what the backend gives, on the CPU, and what it should give.
+"""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from opcov.backends.base import Adapter
+
+Pair = tuple[Any, Any]
+Autocast = Callable[[torch.dtype], AbstractContextManager[Any]]
+
+
+def _both(adapter: Adapter, function: Callable[[torch.Tensor, Autocast], Any]) -> Pair:
+    """Its input is of small whole numbers, whose products a half float holds exactly."""
+    x = torch.randint(-3, 4, (4, 4)).float()
+    moved = adapter.upload(x)
+    with torch.no_grad():
+        with adapter.running():
+            found = function(moved, adapter.autocasting)
+        return adapter.to_host(found), function(x, lambda dtype: torch.autocast("cpu", dtype))
+
+
+def autocast_of_products(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor, autocast: Autocast) -> Any:
+        with autocast(torch.bfloat16):
+            return x @ x, torch.addmm(x, x, x), torch.bmm(x.view(1, 4, 4), x.view(1, 4, 4)), x + x
+
+    return _both(adapter, function)
+
+
+def autocast_to_float16(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor, autocast: Autocast) -> Any:
+        with autocast(torch.float16):
+            return torch.mm(x, x)
+
+    return _both(adapter, function)
+
+
+def autocast_of_integers(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor, autocast: Autocast) -> Any:
+        with autocast(torch.bfloat16):
+            return torch.mm(x.int(), x.int())
+
+    return _both(adapter, function)
+
+
+def autocast_to_float32(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor, autocast: Autocast) -> Any:
+        half = x.abs().add(1.25).bfloat16()
+        with autocast(torch.bfloat16):
+            return torch.prod(half), torch.prod(half, 1)
+
+    return _both(adapter, function)
+
+
+def autocast_to_the_widest(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor, autocast: Autocast) -> Any:
+        with autocast(torch.bfloat16):
+            return torch.cat([x.bfloat16(), x / 7]), torch.stack([x / 7, x.bfloat16()])
+
+    return _both(adapter, function)
+
+
+def leaving_autocast(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor, autocast: Autocast) -> Any:
+        with autocast(torch.bfloat16):
+            with autocast(torch.float16):
+                pass
+            inside = torch.mm(x, x)
+        with contextlib.suppress(KeyError), autocast(torch.bfloat16):
+            raise KeyError
+        return inside, torch.mm(x, x)
+
+    return _both(adapter, function)
+
+
+def seeding(adapter: Adapter) -> Pair:
+    """A seed repeats its draws, and no two other draws are equal."""
+    x, draws = adapter.upload(torch.zeros(64)), []
+    for seed in (1, 1, 2):
+        adapter.seed(seed)
+        with adapter.running():
+            draws += [torch.rand_like(x), torch.rand_like(x)]
+    first, *others = adapter.download(draws)
+    return [torch.equal(first, other) for other in others], [False, True, False, False, False]

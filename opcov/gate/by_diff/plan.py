@@ -1,0 +1,339 @@
+"""Which cases to make for one op, and in what order.
+
+What earlier cases showed decides that, and never the clock, the cores or the cache.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from opcov.gate.by_diff.affected_ops import AffectedOp
+from opcov.gate.by_diff.bundled import Kind
+from opcov.gate.by_diff.case_runs import CaseRun, longest_axis
+from opcov.gate.by_diff.corpus import Corpus
+from opcov.gate.conclusion import size_of
+from opcov.records.cases import Case
+from opcov.records.gate import Constants, InventJob, SampleJob, ShrinkJob, Variety, VaryJob
+from opcov.records.stems import stem
+
+# Work is counted in cases traced. A case that is run counts for so many.
+RUN = 4
+# The work of an op's whole plan, the least for any op, and that for shared code.
+_WHOLE, _LEAST, _SHARED = 5000, 70, 50_000
+# So many ops may have whole plans. More than that share the work of fewer.
+_MOST_WHOLE, _WHOLE_AMONG_MANY = 32, 8
+_DTYPES = ("int64", "bfloat16", "bool", "float16", "uint8", "complex64", "int8", "int32", "int16")
+# Samples and models' calls to a batch, and samples of an entry that is about another op.
+_SAMPLES, _CALLS, _FEW = 6, 24, 3
+_MODEL_CALLS, _INDIRECT = 240, 40
+# Models' calls that run at their own size, and the most elements in them.
+_REAL, _REAL_ELEMENTS = 4, 1 << 20
+# How many cases of each sort are varied in each way. A dtype that the diff names is as float32.
+_QUOTAS: dict[Variety, dict[str, int]] = {
+    "values": {"float32": 6, "bfloat16": 2, "int64": 4, "bool": 2, "gradient": 2, "neighbour": 4},
+    "constants": {"float32": 4, "int64": 1, "bfloat16": 1},
+    "arguments": {"float32": 4, "int64": 1},
+    "gradient": {"float32": 12, "bfloat16": 1, "float16": 1, "complex64": 1, "neighbour": 6},
+    "partials": {"gradient": 4},
+    "dtypes": {"float32": 4, "int64": 1, "bool": 1},
+    "autocast": {"float32": 2},
+    "ranks": {"float32": 3, "int64": 1},
+    "lengths": {"float32": 2, "bfloat16": 1, "float16": 1, "int64": 1},
+}
+# Shared code has these for each op, and so many times these in all.
+_SHARED_OPS = 12
+_CASES: dict[Variety, int] = {"values": 20, "arguments": 30, "constants": 30, "dtypes": 16}
+
+
+class Tier(IntEnum):
+    """What is likeliest to show a fault comes first."""
+
+    FIRST = 0
+    VARIED = 1
+    WIDER = 2
+    REST = 3
+    INDIRECT = 4
+    # Variations of variations, for as long as some changed statement has not run.
+    SEARCH = 5
+
+
+@dataclass(frozen=True)
+class Batch:
+    # With cases in place of a job, they are taken as they are.
+    job: SampleJob | InventJob | ShrinkJob | VaryJob | tuple[Case, ...]
+    tier: Tier
+    # About how many cases it gives.
+    cases: int
+    # The batches that are worth making only if this one's cases reach the op.
+    then: tuple["Batch", ...] = ()
+
+    @property
+    def variety(self) -> Variety | None:
+        return self.job.variety if isinstance(self.job, VaryJob) else None
+
+
+def plans_for(
+    ops: Sequence[AffectedOp], corpus: Corpus, first: Mapping[str, Sequence[Case]]
+) -> list["Plan"]:
+    """`first` has the cases that failed in the user's last run, by the op at fault."""
+    total = sum(op.share for op in ops if op.keys)
+    scale = 1 if total <= _MOST_WHOLE else _WHOLE_AMONG_MANY / total
+    return [
+        Plan(
+            op,
+            corpus,
+            max(int(_WHOLE * op.share * scale), _LEAST) if op.keys else _SHARED,
+            _of(op, first),
+        )
+        for op in ops
+    ]
+
+
+def _of(op: AffectedOp, failed: Mapping[str, Sequence[Case]]) -> list[Case]:
+    related = op.stems | op.callers
+    pairs = ((name, case) for name, cases in failed.items() for case in cases)
+    return [c for name, c in pairs if not op.keys or related & {stem(name), stem(c.call.op)}]
+
+
+class Plan:
+    def __init__(self, op: AffectedOp, corpus: Corpus, work: int, first: Sequence[Case]) -> None:
+        self.op, self._corpus, self._work = op, corpus, work
+        self.runs: list[CaseRun] = []
+        # Set once it has shown a regression, after which its other cases could change no answer.
+        self.is_settled = False
+        # Whether some of its changed statements have yet to run.
+        self.is_searching = True
+        self.spent = 0
+        self._queue: list[tuple[Tier, int, int, Batch]] = []
+        self._numbers, self._turns = itertools.count(), Counter[object]()
+        self._used = Counter[tuple[object, ...]]()
+        self._varied: set[object] = set()
+        self._push([Batch(tuple(first), Tier.FIRST, len(first))] * bool(first))
+        self._push(self._own_batches() if op.keys else self._batches_of_every_op())
+
+    @property
+    def tier(self) -> Tier | None:
+        """That of its next batch, or None if it is at its end."""
+        if self.is_settled or not self._queue:
+            return None
+        tier = self._queue[0][0]
+        if self.is_searching:
+            return tier if self.spent < min(3 * self._work, self._work + _WHOLE // 2) else None
+        return tier if tier < Tier.SEARCH and self.spent < self._work else None
+
+    @property
+    def left(self) -> int:
+        """About how much work it has yet to do. Its batches bring forth as many again."""
+        if self.tier is None:
+            return 0
+        batches = (b for *_, own in self._queue if own.tier < Tier.SEARCH for b in (own, *own.then))
+        each = self.spent / len(self.runs) if self.runs else RUN
+        return max(min(int(2 * each * sum(b.cases for b in batches)), self._work - self.spent), 1)
+
+    @property
+    def waiting(self) -> int:
+        """The same in cases."""
+        return (
+            -(-self.left * len(self.runs) // self.spent)
+            if self.runs and self.spent
+            else -(-self.left // RUN)
+        )
+
+    def pop(self) -> Batch:
+        return heapq.heappop(self._queue)[-1]
+
+    def put_back(self, batch: Batch) -> None:
+        self._push([batch])
+
+    def learn(self, batch: Batch, runs: Sequence[CaseRun]) -> None:
+        self.spent += 1 + sum(_work_of(run) for run in runs)
+        if batch.variety == "lengths":
+            self._lengthen(runs)
+            return
+        # Every call reaches shared code, so there only those that it may alter are followed up.
+        telling = [r for r in runs if r.reaches]
+        telling = [
+            r for r in telling if self.op.keys or r.programs[0] != r.programs[1] or r.executed
+        ]
+        if telling:
+            self._push(batch.then)
+        usable = [r for r in telling if not (r.fails or r.case.hostile or r.case.call.jit)]
+        usable = [r for r in usable if r.case.reader is None and not r.case.call.vmap]
+        usable.sort(key=lambda run: abs(size_of(run.case) - 64))
+        if batch.variety != "sizes":
+            self._follow_up(batch, telling, usable)
+
+    def _follow_up(self, batch: Batch, telling: list[CaseRun], usable: list[CaseRun]) -> None:
+        is_seed, has_constants = batch.variety is None, self.op.constants != Constants()
+        differing = [run for run in usable if not run.is_same]
+        self._vary("values", differing, Tier.VARIED)
+        if batch.variety in (None, "arguments", "dtypes", "constants", "ranks"):
+            self._vary("gradient", usable if is_seed else differing, Tier.VARIED)
+        # A gradient that is wrong on both builds must not hide those by the other arguments.
+        masked = [r for r in telling if r.fails and len(r.case.call.wrt) > 1 and not r.case.hostile]
+        self._vary("partials", masked, Tier.VARIED)
+        # A call of the op itself has a schema, which names every argument.
+        direct = sorted(usable, key=lambda run: run.case.call.op.startswith("torch."))
+        wider: list[Variety] = ["arguments", "dtypes", "ranks", "lengths"]
+        wider += ["constants"] * has_constants
+        if not is_seed:
+            direct = [run for run in direct if _sort(run) in self.op.constants.dtypes]
+        for variety in wider:
+            self._vary(variety, direct, Tier.VARIED)
+        if is_seed and (self.op.is_named or not self.op.keys):
+            self._vary("autocast", usable, Tier.FIRST if self.op.is_named else Tier.VARIED)
+        for variety in wider if self.is_searching else ():
+            self._vary(variety, usable, Tier.SEARCH)
+
+    def _lengthen(self, runs: Sequence[CaseRun]) -> None:
+        for short, long in zip(runs[::2], runs[1::2], strict=False):
+            if long.reaches and not long.fails and (longest := longest_axis(short, long)):
+                job = VaryJob(long.case, "sizes", self.op.constants, longest)
+                self._push([Batch(job, Tier.VARIED, 8)])
+
+    def _vary(self, variety: Variety, runs: Sequence[CaseRun], tier: Tier) -> None:
+        taken = Counter[str]()
+        for run in runs:
+            case, sort = run.case, _sort(run)
+            if case.call.wrt and variety not in ("values", "partials"):
+                continue
+            quotas = _QUOTAS[variety]
+            quota = quotas.get(sort, int(variety == "values"))
+            quota = max(quota, quotas.get("float32", 0) * (sort in self.op.constants.dtypes))
+            plain = [arg for arg in (*case.call.args, *case.call.kwargs.values()) if _is_plain(arg)]
+            owner = "" if self.op.keys else stem(case.call.op)
+            size = run.programs[1] and run.programs[1].size
+            ranks = (min(len(t.shape) // 2, 2) for t in case.tensors)
+            form = (variety, owner, sort, repr(plain), size, *ranks)
+            is_full = self._used[variety, sort, owner] >= quota or 2 * taken[sort] >= quota
+            is_full |= self._used[variety, sort] >= quota * _SHARED_OPS
+            if form in self._varied or (is_full and tier != Tier.SEARCH):
+                continue
+            self._varied.add(form)
+            self._used.update([(variety, sort, owner), (variety, sort)] * (tier != Tier.SEARCH))
+            taken[sort] += 1
+            constants = self.op.constants if variety in ("constants", "dtypes") else Constants()
+            self._push([Batch(VaryJob(case, variety, constants), tier, _CASES.get(variety, 4))])
+
+    def _push(self, batches: Iterable[Batch]) -> None:
+        """The ways of making cases take turns, so that a short plan has some of each."""
+        for batch in batches:
+            way = (batch.tier, batch.variety or type(batch.job))
+            self._turns[way] += 1
+            heapq.heappush(self._queue, (batch.tier, self._turns[way], next(self._numbers), batch))
+
+    def _own_batches(self) -> list[Batch]:
+        op, corpus = self.op, self._corpus
+        own, others = corpus.entries_of(op.stems)
+        others += (n for n in corpus.entries_of(op.callers)[0] if n not in (*own, *others))
+        kinds = corpus.kinds_of(op.stems)
+        indirect = [kind for kind in corpus.kinds_of(op.callers) if kind not in kinds]
+        most = _level([corpus.counts[kind] for kind in kinds], _MODEL_CALLS * self._work // _WHOLE)
+        calls = [case for kind in kinds for case in corpus.cases(kind, most)]
+        real = sorted((c for c in calls if _elements(c) <= _REAL_ELEMENTS), key=_elements)
+        real = list({case.call.op: case for case in real}.values())[:_REAL]
+        return [
+            *(self._entry(n, Tier.WIDER if at > 2 else Tier.FIRST) for at, n in enumerate(own)),
+            Batch(InventJob(op.keys), Tier.FIRST, 4),
+            *(self._calls(k, Tier.WIDER if at else Tier.FIRST, most) for at, k in enumerate(kinds)),
+            Batch(tuple(real), Tier.WIDER, len(real)),
+            *(self._calls(kind, Tier.INDIRECT, _FEW) for kind in indirect[:_INDIRECT]),
+            *(self._few(name, "float32", Tier.INDIRECT) for name in others[:_INDIRECT]),
+        ]
+
+    def _batches_of_every_op(self) -> list[Batch]:
+        """Each entry in float32 and in two other dtypes, and one call of each kind."""
+        corpus, dtypes = self._corpus, ("float32", *_DTYPES)
+        kinds = sorted(corpus.counts, key=lambda kind: -corpus.counts[kind])
+        # Shuffled, so that a fault of many ops shows soon.
+        names = sorted(corpus.entries, key=lambda name: name[::-1])
+        named = [dtype for dtype in self.op.constants.dtypes if dtype in dtypes[1:]]
+        samples = [
+            self._few(name, dtype, Tier.WIDER if at > _INDIRECT or turn else Tier.FIRST)
+            for turn in range(3)
+            for at, name in enumerate(names)
+            for dtype in [
+                (*named, *_DTYPES)[(at + 4 * turn) % (len(named) + len(_DTYPES))]
+                if turn
+                else "float32"
+            ]
+        ]
+        return [
+            *(
+                self._calls(k, Tier.WIDER if at > _INDIRECT else Tier.FIRST, _CALLS, 1)
+                for at, k in enumerate(kinds)
+            ),
+            *(
+                replace(batch, then=(self._entry(name, Tier.REST),))
+                for batch, name in zip(samples, names, strict=False)
+            ),
+            *samples[len(names) :],
+        ]
+
+    def _entry(self, name: str, tier: Tier) -> Batch:
+        parts = -(-self._corpus.entries[name][0] // _SAMPLES) or 1
+
+        def batch(dtype: str, part: int, tier: Tier) -> Batch:
+            return Batch(SampleJob(name, dtype, self.op.keys, part, parts), tier, _SAMPLES)
+
+        named = [dtype for dtype in self.op.constants.dtypes if dtype in _DTYPES]
+        dtypes = [batch(d, 0, max(tier, Tier.VARIED)) for d in dict.fromkeys((*named, *_DTYPES))]
+        rest = [batch("float32", part, max(tier, Tier.WIDER)) for part in range(1, parts)]
+        rest += (
+            batch(dtype, part, Tier.REST)
+            for part in range(1, parts)
+            for dtype in dict.fromkeys((*named, *_DTYPES[:3]))
+        )
+        return replace(batch("float32", 0, tier), then=(*dtypes, *rest))
+
+    def _few(self, name: str, dtype: str, tier: Tier) -> Batch:
+        parts = -(-self._corpus.entries[name][0] // _FEW) or 1
+        return Batch(SampleJob(name, dtype, self.op.keys, 0, parts), tier, _FEW)
+
+    def _calls(self, kind: Kind, tier: Tier, most: int, count: int = _FEW) -> Batch:
+        cases = self._corpus.cases(kind, max(most, count))
+        chunks = [tuple(cases[at : at + _CALLS]) for at in range(count, len(cases), _CALLS)]
+        then = (
+            Batch(
+                ShrinkJob(chunk),
+                max(tier, Tier.REST if at or not self.op.keys else Tier.WIDER),
+                len(chunk),
+            )
+            for at, chunk in enumerate(chunks)
+        )
+        return Batch(ShrinkJob(tuple(cases[:count])), tier, min(count, len(cases)), tuple(then))
+
+
+def _work_of(run: CaseRun) -> int:
+    """A large case takes longer, though far from in proportion."""
+    runs = (run.before is not None) + (run.after is not None) + 2 * run.is_blamed
+    return (1 + RUN * runs) * (1 + min(_elements(run.case) >> 17, 4))
+
+
+def _elements(case: Case) -> int:
+    return sum(math.prod(spec.shape) for spec in case.tensors)
+
+
+def _level(counts: Sequence[int], total: int) -> int:
+    """The most that each may have, for all to come to `total`."""
+    for at, count in enumerate(sorted(counts)):
+        if count > (share := total // (len(counts) - at)):
+            return share
+        total -= count
+    return max(counts, default=0)
+
+
+def _sort(run: CaseRun) -> str:
+    case = run.case
+    if case.call.wrt:
+        return "gradient"
+    dtype = case.tensors[0].dtype if case.tensors else "float32"
+    return "neighbour" if case.probe and dtype == "float32" else dtype
+
+
+def _is_plain(argument: object) -> bool:
+    return not (isinstance(argument, dict) and "tensor" in argument)

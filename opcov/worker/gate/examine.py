@@ -1,0 +1,109 @@
+"""Tracing or running a case on one build, and noting which of its code that took."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from opcov.calls.arguments import Unsupported, short_name
+from opcov.records.cases import Case
+from opcov.records.gate import ExamineJob, OverflowJob, Seen, SettingJob
+from opcov.records.jobs import BUDGET, Code, Survey
+from opcov.records.verdicts import Verdict
+from opcov.worker.backend import Backend
+from opcov.worker.gate import host
+from opcov.worker.gate.coverage import watching
+from opcov.worker.judge.assess import Uncheckable, reference_for
+from opcov.worker.judge.differentiation import gradient_trial
+from opcov.worker.judge.structure import unequal
+from opcov.worker.judge.tolerance import as_real
+from opcov.worker.judge.verdicts import check_case, check_without_blame
+from opcov.worker.survey import survey
+from opcov.worker.trial import Trial, is_inexact
+
+# The relative error at which the CPU has lost a result to an overflow on the way.
+_LOST = 0.5
+
+
+def run_setting(backend: Backend, job: SettingJob) -> Survey | None:
+    adapter = backend.adapter
+    return survey(adapter, Code("", "") if job.has_folder else adapter.code())
+
+
+def run_examine(backend: Backend, job: ExamineJob) -> Seen:
+    adapter, case = backend.adapter, job.case
+    adapter.take_lookups()
+    # A case that was made to be large is to run at that size.
+    is_large = case.probe is not None and sum(math.prod(t.shape) for t in case.tensors) > BUDGET
+    with watching(job.root or root_of(backend), job.watched) as executed:
+        if job.how == "trace":
+            seen = _traced(backend, case)
+        elif job.how == "blame" or is_large:
+            seen = Seen(verdict=check_case(backend, case, full_size=case.probe is not None))
+        else:
+            seen = Seen(verdict=check_without_blame(backend, case, job.how == "run"))
+    asked = adapter.take_lookups() if adapter.shows_lookups else None
+    if seen.verdict and seen.verdict.outcome == "wrong":
+        seen = replace(seen, overflows=overflows(case))
+    elif seen.verdict and seen.verdict.outcome == "ok" and case.call.autocast and case.probe:
+        seen = replace(seen, verdict=_by_autocast_policy(backend, case, seen.verdict))
+    elif seen.verdict and seen.verdict.outcome == "ok" and host.asks_pytorch(backend, case):
+        seen = replace(seen, host="pytorch")
+    return replace(seen, asked=asked, executed=tuple(sorted(executed)))
+
+
+def root_of(backend: Backend) -> str:
+    """The folder that holds an installed backend's package."""
+    return str(Path(backend.adapter.package.__file__ or "").parent.parent)
+
+
+def run_overflow(backend: Backend, job: OverflowJob) -> bool:
+    return overflows(job.case)
+
+
+def overflows(case: Case) -> bool:
+    """Whether the CPU leaves the dtype's range, in the result or on the way to it."""
+    try:
+        reference = reference_for(Trial.of(case))
+    except (Uncheckable, Unsupported):
+        return False
+    for name, exact in reference.exact.items():
+        if is_inexact(exact) and exact.numel():
+            own, wide = as_real(reference.expected[name]), as_real(exact)
+            if (~own.isfinite() & unequal(wide, own)).any():
+                return True
+            error, size = ((t.nan_to_num(0, 0, 0)).abs().max() for t in (own - wide, wide))
+            if case.hostile == "extreme" and _is_huge(reference.trial) and error > _LOST * size:
+                return True
+    return False
+
+
+def _is_huge(trial: Trial) -> bool:
+    """Whether the square of some input is beyond its dtype."""
+    floats = (t for t in trial.tensors.values() if t.is_floating_point() and t.itemsize > 1)
+    return any((t.isfinite() & (t * t).isinf()).any() for t in floats)
+
+
+def _traced(backend: Backend, case: Case) -> Seen:
+    # What a view shares with its base is no part of a program.
+    if case.reader is not None or case.unchecked is not None:
+        return Seen()
+    with backend.adapter.observing() as evidence:
+        try:
+            trial = Trial.of(case)
+            program = backend.program(gradient_trial(trial) if trial.call.wrt else trial)
+        except Exception as error:
+            # It is run instead, which shows any other fault.
+            if not backend.adapter.needs_host(error) or host.is_needed(case):
+                return Seen()
+            return Seen(host="host", host_op=getattr(evidence.raised_in, "op", None))
+    return Seen(program, host="host" if program and not program.digest else None)
+
+
+def _by_autocast_policy(backend: Backend, case: Case, verdict: Verdict) -> Verdict:
+    """Any policy is right, but a backend that has followed the CPU's is to go on doing so."""
+    reference = reference_for(Trial.of(case))
+    result = backend.attempt(reference.trial, reference.label).result
+    if result is None or result.float_dtypes == reference.result.float_dtypes:
+        return verdict
+    found, wanted = (", ".join(map(short_name, r.float_dtypes)) for r in (result, reference.result))
+    return Verdict("imprecise", f"under autocast it gives {found}, and the CPU {wanted}")

@@ -1,0 +1,231 @@
+"""Modules that each lean on one thing outside the lowerings, so that no fault hides another."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+# By name, how to build each and the modes to run it in.
+MODULES: dict[str, tuple[Callable[[], nn.Module], tuple[str, ...]]] = {}
+_T = TypeVar("_T", bound=Callable[..., Any])
+
+
+def inputs() -> tuple[Tensor]:
+    return (torch.randn(6, 8, generator=torch.Generator().manual_seed(0)),)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Any:
+        return self.function(x)
+
+
+def _in(*modes: str) -> Callable[[_T], _T]:
+    def register(made: _T) -> _T:
+        build = made if isinstance(made, type) else partial(_Function, made)
+        MODULES[made.__name__.lower()] = (build, modes)
+        return made
+
+    return register
+
+
+@_in("eager", "jit", "train", "export")
+class Layers(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+
+@_in("eager", "jit", "train", "export")
+class Tied(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(8, 8) for _ in range(3))
+        self.second.weight = self.third.weight = self.first.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.third(self.second(self.first(x).sin()).sin())
+
+
+@_in("eager", "jit", "train", "export")
+class Buffers(nn.Module):
+    scale: Tensor
+    order: Tensor
+    keep: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8))
+        self.frozen = nn.Parameter(torch.randn(8), requires_grad=False)
+        self.register_buffer("scale", torch.randn(8, 6).T)
+        self.register_buffer("order", torch.tensor([5, 0, 3, 3, 1, 2]))
+        self.register_buffer("keep", torch.arange(8) % 3 > 0)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        y = x.index_select(0, self.order) * self.weight + self.frozen
+        return torch.where(self.keep, y, self.scale), y - self.scale
+
+
+@_in("eager", "train", "export")
+class Statistics(nn.Module):
+    total: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        self.register_buffer("total", torch.ones(8))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        self.total.add_(x.sum(0))
+        return self.linear(x), x.cos()
+
+
+@_in("eager", "jit")
+class Dtypes(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        names = ("bfloat16", "float16", "float32", "int8", "int16", "int32", "uint8", "complex64")
+        for name in names:
+            dtype = getattr(torch, name)
+            values = torch.tensor([0, 1, 200.0, 3.25, 1e-3, 70000]).to(torch.float64)
+            is_whole = not (dtype.is_floating_point or dtype.is_complex)
+            self.register_buffer(
+                f"as_{name}", (values.long() if is_whole else values[:5]).to(dtype)
+            )
+
+    def forward(self, x: Tensor) -> list[Any]:
+        own = list(self.buffers())
+        return [x + 1, *(each.clone() for each in own), *(x[0, :1] + each.itemsize for each in own)]
+
+
+@_in("eager", "jit", "train")
+class Detached(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.linear(x)
+        return y * y.detach().cos()
+
+
+@_in("eager", "jit", "export")
+def nested_results(x: Tensor) -> dict[str, Any]:
+    return {"sum": x.sum(), "pair": (x.sin(), [x.cos(), x > 0])}
+
+
+@_in("eager", "jit")
+def writes_through_a_slice(x: Tensor) -> tuple[Tensor, Tensor]:
+    y = x * 2
+    part = y[1:4]
+    part.add_(1)
+    part.mul_(x[2:5])
+    return y, part + 0
+
+
+@_in("eager", "jit")
+def writes_through_nested_slices(x: Tensor) -> Tensor:
+    y = x * 2
+    y[1:][:, 2:7][1:4, ::2].mul_(3)
+    return y
+
+
+@_in("eager", "jit")
+def assigns_to_a_slice(x: Tensor) -> Tensor:
+    y = x * 2
+    y[1:5][1:3] = 7.0
+    y[2:][1:][:, 1:3] = 5.0
+    return y
+
+
+@_in("eager", "jit")
+def copies_into_a_slice(x: Tensor) -> Tensor:
+    y = x * 2
+    y[:, 1:3].copy_(x[:, 4:6])
+    y[4:].copy_(y[:2])
+    return y
+
+
+@_in("eager", "jit")
+def reads_a_slice_after_a_write(x: Tensor) -> tuple[Tensor, Tensor]:
+    y = x * 2
+    rows, corner = y[2:5], y[1:][:2, 3:]
+    y.add_(1)
+    return rows * 1, corner * 1
+
+
+@_in("eager", "jit")
+def reads_the_form_of_a_slice(x: Tensor) -> Tensor:
+    part = x[1:5][:, :3]
+    size = part.shape[0] + 10 * part.shape[1] + 100 * part.ndim + 1000 * part.dim()
+    return torch.full([2], float(size), device=part.device, dtype=part.dtype) + part.sum()
+
+
+@_in("eager", "jit")
+def assigns_by_index(x: Tensor) -> Tensor:
+    y = x * 2
+    y[0] = 3.0
+    y[2:4, 1] = x[0, :2]
+    y[torch.arange(2, device=x.device) + 4] = x[:2]
+    return y
+
+
+@_in("eager", "jit")
+def assigns_by_mask(x: Tensor) -> tuple[Tensor, Tensor]:
+    y, z = x * 2, x * 3
+    y[x > 0] = 5.0
+    z[(x[:, 0] > 0,)] = 1.0
+    return y, z
+
+
+@_in("eager")
+def writes_to_out(x: Tensor) -> Tensor:
+    y = x * 2
+    torch.add(x, x.sin(), out=y)
+    return y
+
+
+@_in("eager")
+def assigns_data(x: Tensor) -> Tensor:
+    y = x * 2
+    y.data = x.sin()
+    y.data.add_(1)
+    return y
+
+
+@_in("eager", "jit")
+def casts(x: Tensor) -> list[Tensor]:
+    half = x.to(torch.bfloat16)
+    found = [half, x.to(half), x.to(x.device, torch.float16), (x * 9).to(dtype=torch.int32)]
+    found += (x[1:3].to(torch.bfloat16), x.to(torch.float16, non_blocking=True), x.to(x.device))
+    return [each.float() + each.dtype.itemsize for each in found]
+
+
+@_in("eager", "jit")
+def constructs(x: Tensor) -> list[Tensor]:
+    on = x.device
+    return [
+        x + torch.ones(8, device=on) + torch.arange(8, device=on) + torch.eye(6, 8, device=on),
+        x * torch.tensor([2.5], device=on) + torch.linspace(0, 1, 8, device=on),
+        x * torch.tensor(3.0),
+    ]
+
+
+@_in("eager")
+def goes_to_the_cpu_and_back(x: Tensor) -> list[Tensor]:
+    listed = torch.tensor(x[0].tolist())
+    return [
+        x.cpu().sin().to(x.device),
+        x.to("cpu", torch.float16).float().to(x.device),
+        listed.to(x.device) + x.sum().item(),
+    ]
