@@ -1,5 +1,5 @@
-"""Faults in torchax 0.0.13 outside its lowerings: views, autocast, compiling, export, moving a
-module, and autograd."""
+"""Faults in torchax 0.0.13 outside its lowerings, such as in views, autocast and compiling."""
+# ruff: noqa: E501
 
 # By file: what is wrong, the text to replace, and what takes its place.
 FAULTS = {

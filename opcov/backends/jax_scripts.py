@@ -41,8 +41,9 @@ class _Scaled(torch.nn.Module):
 
 
 def _moved(adapter: Adapter, module: torch.nn.Module) -> Any:
+    copied = copy.deepcopy(module)
     with adapter.running():
-        return copy.deepcopy(module).to("jax")
+        return copied.to("jax")
 
 
 def call_jax(adapter: Adapter) -> Pair:
@@ -123,7 +124,7 @@ def j2t_autograd(adapter: Adapter) -> Pair:
     a, b = torch.randn(2, 4)
     given = [adapter.upload(each) for each in (a, b)]
     with adapter.running(), torch.enable_grad():
-        function = _part(adapter, "interop").j2t_autograd(lambda a, b: jax.numpy.sin(a) * b * b)
+        function = _part(adapter, "interop").j2t_autograd(lambda a, b: a.sin() * b * b)
         result = function(*(each.requires_grad_() for each in given))
         result.backward(adapter.upload(torch.full([4], 3.0)))
     expected = torch.func.grad(_loss, (0, 1))(a, b)
@@ -154,8 +155,8 @@ def drawing_when_compiled(adapter: Adapter) -> Pair:
 def seeding_by_a_tensor(adapter: Adapter) -> Pair:
     x, draws = adapter.upload(torch.zeros(64)), []
     for seed in (5, torch.tensor(5), adapter.upload(torch.tensor(5))):
-        with adapter.running() as env:
-            env.manual_seed(seed)
+        with adapter.running():
+            adapter.package.default_env().manual_seed(seed)
             draws.append(torch.rand_like(x))
     first, *others = adapter.download(draws)
     return others, [first, first]

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from helpers import opcov
+from helpers import check, opcov, write_model
 
 # The op, the kind of regression, and the edit.
 FAULTS = [
@@ -112,12 +112,15 @@ def test_each_kind_of_bad_edit_fails_with_its_op_and_line(torchax_checkout):
     assert repro.returncode == 1 and b"AssertionError" in repro.stderr
 
 
-def test_a_fix_and_a_rewrite_pass(torchax_checkout):
+def test_a_fix_and_a_rewrite_pass(tmp_path, torchax_checkout):
+    model = write_model(tmp_path, "rounds", "return (x * 3).round_()")
+    check(tmp_path / "last", model, "--mode", "eager", "--no-whole-model", guides=True)
     package = torchax_checkout / "torchax"
     swap(package, "ops/jaten.py", "return jnp.arccos(self)", "return jnp.acos(self)")
     with (package / "ops" / "jaten.py").open("a") as file:
         file.write(ROUND_)
-    done = opcov("gate", "--base", "HEAD", "--fail-untested", cwd=torchax_checkout)
+    done = opcov("gate", "--base", "HEAD", "--run", tmp_path / "last", cwd=torchax_checkout)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith("The gate passes: this change fixes aten.round_, unblocks ")
+    assert "Unblocked, in one mode or more: rounds, " in done.stdout
     assert "the change reaches aten.acos, aten.round_." in done.stdout

@@ -223,7 +223,7 @@ def constructs(x: Tensor) -> list[Tensor]:
 
 @_in("eager")
 def goes_to_the_cpu_and_back(x: Tensor) -> list[Tensor]:
-    listed = torch.tensor(x[0].tolist())
+    listed = torch.tensor(x.sum(0).tolist())
     return [
         x.cpu().sin().to(x.device),
         x.to("cpu", torch.float16).float().to(x.device),

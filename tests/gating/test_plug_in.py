@@ -1,0 +1,71 @@
+"""`opcov gate --base` on the example plug-in, a backend of one file that opcov does not know."""
+
+import json
+import time
+
+import pytest
+from helpers import ROOT, opcov
+from repositories import commit, write
+
+from opcov.gate.by_diff.change import Change
+from opcov.gate.by_diff.run import ByDiff
+from opcov.gate.by_diff.session import session
+from opcov.gate.result import GateResult
+from opcov.records.backends import Settings
+from opcov.runtime.environments import BackendSpec, resolve_backend
+from opcov.runtime.resources import Resources
+
+FILE = "numpy_backend.py"
+SOURCE = (ROOT / "examples" / "numpy_backend" / FILE).read_text()
+INSTALLED = {
+    "numpy_backend-0.dist-info/METADATA": "Metadata-Version: 2.1\nName: numpy-backend\nVersion: 0\n",
+    "numpy_backend-0.dist-info/entry_points.txt": "[opcov.backends]\nnumpy = numpy_backend:NumpyAdapter\n",
+}
+
+
+def line_of(text):
+    return SOURCE[: SOURCE.index(text)].count("\n") + 1
+
+
+@pytest.fixture(scope="module")
+def gate():
+    python = resolve_backend("device:cpu").python
+    spec = BackendSpec("numpy", "numpy", "numpy_backend:NumpyAdapter", python)
+    with session(spec, None, Settings(), Resources()) as started:
+
+        def run(old, new, **options):
+            trees = ({FILE: text.encode()} for text in (SOURCE, SOURCE.replace(old, new, 1)))
+            ByDiff(started, Change("main", "", *trees), repros=False, **options).compare(
+                result := GateResult()
+            )
+            return result
+
+        yield run
+
+
+def test_a_bad_edit_fails_with_its_op_and_line(gate):
+    (found,) = gate("np.maximum(x, 0)", "np.maximum(x, 0) * (1 + (x.size > 5000))").regressions
+    assert (found.op, found.kind) == ("aten.relu", "wrong")
+    assert found.source == f"{FILE}:{line_of('np.maximum')}"
+
+
+def test_a_change_that_stops_it_from_importing_fails(gate):
+    (found,) = gate("def start(self) -> None", "def start(self) -> Undefined").regressions
+    assert (found.op, found.source) == ("import numpy", f"{FILE}:{line_of('def start')}")
+
+
+def test_a_budget_that_cuts_the_plan_short_is_inconclusive(gate):
+    result = gate("np.maximum(x, 0)", "np.maximum(0, x)", deadline=time.time())
+    assert result.answer == "inconclusive" and "budget" in {gap.kind for gap in result.gaps}
+
+
+def test_a_branch_that_no_case_takes_is_status_3(tmp_path):
+    commit(tmp_path / "checkout", {FILE: SOURCE})
+    edited = SOURCE.replace("np.transpose", "lambda x: x.T if x.ndim < 3 else x")
+    write(tmp_path, INSTALLED | {f"checkout/{FILE}": edited})
+    env = {"PYTHONPATH": str(tmp_path)}
+    done = opcov("gate", "--base", "main", "--json", cwd=tmp_path / "checkout", env=env)
+    assert done.returncode == 3, done.stdout + done.stderr
+    found, line = json.loads(done.stdout), line_of("np.transpose")
+    assert (found["result"], found["passed"], found["ops"]) == ("inconclusive", False, ["aten.t"])
+    assert found["untested"] == [{"source": f"{FILE}:{line}", "last_line": line}]
