@@ -17,9 +17,10 @@ from opcov.runtime.resources import Resources
 
 FILE = "numpy_backend.py"
 SOURCE = (ROOT / "examples" / "numpy_backend" / FILE).read_text()
+INFO = "numpy_backend-0.dist-info"
 INSTALLED = {
-    "numpy_backend-0.dist-info/METADATA": "Metadata-Version: 2.1\nName: numpy-backend\nVersion: 0\n",
-    "numpy_backend-0.dist-info/entry_points.txt": "[opcov.backends]\nnumpy = numpy_backend:NumpyAdapter\n",
+    f"{INFO}/METADATA": "Metadata-Version: 2.1\nName: numpy-backend\nVersion: 0\n",
+    f"{INFO}/entry_points.txt": "[opcov.backends]\nnumpy = numpy_backend:NumpyAdapter\n",
 }
 
 

@@ -104,7 +104,7 @@ class Build:
     def use_cache(self, store: Store, setting: Survey | None, code: str) -> None:
         """The setting may be another build's, so that this one need not start."""
         if setting:
-            self._assumed = setting if self.root else None
+            self._assumed = setting if self.root and not self.is_head else None
             key, parts = digest(f"gate {setting.key} {code}"), {**setting.parts, "the base": code}
             own = replace(
                 setting, key=key, code=Code(code, code), parts=parts, later=self._pool.later
@@ -115,9 +115,15 @@ class Build:
         self, cases: Iterable[Case], how: How, watched: frozenset[Span] = frozenset()
     ) -> dict[str, Seen]:
         """By case id. Those that the deadline cut off are absent."""
-        found, groups = {}, defaultdict(list)
+        found, groups, name = {}, defaultdict(list), how.replace("glance", "run")
+
+        def is_whole(seen: Seen) -> bool:
+            """A glance is a run, but for a random op."""
+            return how != "glance" or not (seen.verdict and seen.verdict.rule == "random")
+
         for case in {case.id: case for case in cases}.values():
-            if known := (None if watched else self.cache.recall(f"{how} {case.id}", Seen)):
+            known = None if watched else self.cache.recall(f"{name} {case.id}", Seen)
+            if known and is_whole(known):
                 found[case.id] = known
             else:
                 groups[_shapes(case)].append(ExamineJob(case, how, watched, self.root or ""))
@@ -130,8 +136,8 @@ class Build:
                 # Today's head is tomorrow's base, where a failure that is not one would excuse any.
                 outcome = seen.verdict.outcome if seen.verdict else "ok"
                 is_sure = outcome not in FAILURES or not self.is_head
-                if is_sure and (seen.verdict is None or seen.verdict.repeatable):
-                    self.cache.keep(f"{how} {done.job.case.id}", replace(seen, executed=()))
+                if is_sure and is_whole(seen) and (seen.verdict is None or seen.verdict.repeatable):
+                    self.cache.keep(f"{name} {done.job.case.id}", replace(seen, executed=()))
         return found
 
     def answers(self, jobs: Sequence[Any], kind: type[T]) -> list[T | str | None]:

@@ -57,14 +57,7 @@ def look_for_fixes(runner: Runner) -> None:
             part.sort(key=lambda run: run.programs[0] is not None)
             most = math.ceil(_ON_BASE * plan.op.share)
             chosen += part[: most // 2] + part[most // 2 :: len(part) // most * 2 + 1]
-    for case, seen in runner.on_base(chosen).items():
-        for run in (run for run in chosen if run.case.id == case and not _is_plain(seen)):
-            run.before = None
-
-
-def _is_plain(seen: Seen) -> bool:
-    """Whether the base's verdict can say no more than that the head is better, or as good."""
-    return seen.verdict is not None and not seen.is_lost and seen.verdict.outcome != "unchecked"
+    runner.on_base(chosen)
 
 
 def try_broken_models(runner: Runner) -> None:
