@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,6 @@ from opcov.worker.backend import Backend
 from opcov.worker.gate.coverage import watching
 from opcov.worker.gate.examine import root_of
 from opcov.worker.gate.small_modules import MODULES, inputs
-from opcov.worker.whole import check_whole
 
 # From an adapter to what the backend gives, on the CPU, and what it should give.
 Script = Callable[[Adapter], tuple[Any, Any]]
@@ -60,7 +60,8 @@ def run_module(backend: Backend, job: ModuleJob) -> dict[str, Seen]:
         if job.job is None:
             verdicts = {job.name: _verdict_of(_scripts(backend.adapter)[job.name], backend.adapter)}
         else:
-            verdicts = _by_route(check_whole(backend, job.job), job.job.mode.name)
+            whole = pkgutil.resolve_name(job.job.handler)(backend, job.job)
+            verdicts = _by_route(whole, job.job.mode.name)
     return {
         route: Seen(verdict=v, executed=tuple(sorted(executed))) for route, v in verdicts.items()
     }
