@@ -58,6 +58,11 @@ def failing_cases(layout: Layout, defect: Defect) -> tuple[Case, ...]:
     """The run holds them, unless it was made without guides. Then a bundled trace may."""
     if defect.remedy.cases:
         return defect.remedy.cases
+    if defect.private_repro:
+        raise OpcovError(
+            f"Only your model's own values show the fault in {defect.first.op}, and a patch must "
+            f"not hold those. Work from {defect.private_repro} in the output folder."
+        )
     rows = (row for (name, _), row in layout.verdicts.items() if name == defect.backend)
     wanted = {row.case for row in rows if defect.id in row.blockers}
     if not wanted:

@@ -125,5 +125,7 @@ def test_a_fault_that_needs_the_exact_values_blocks_and_its_repro_lies_apart(tmp
     assert private in (out / "guides" / "negating.md").read_text()
     assert (out / private).read_text().startswith("# PRIVATE")
     assert subprocess.run([sys.executable, out / private], env=env).returncode == 1
+    refused = opcov("fix", "aten.neg", "--run", out, env=env)
+    assert refused.returncode == 2 and private in refused.stderr
     subprocess.run(["git", "init", "-q"], cwd=out, check=True)
     assert subprocess.run(["git", "check-ignore", "-q", private], cwd=out).returncode == 0
