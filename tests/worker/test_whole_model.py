@@ -124,16 +124,33 @@ def test_a_wrong_fusion_deep_in_a_stack_is_cut_down_to_its_two_calls(dtype, chan
     assert [layer.module for layer in whole.layers if layer.is_onset] == ["6"]
 
 
-@pytest.mark.parametrize("mode", ["eager", "train"])
-def test_a_subgraphs_repro_fails_until_the_fault_is_gone(tmp_path, monkeypatch, mode):
-    faults = fusing("sin", "tanh", lambda t: t * 0.8)
+LARGE = torch.randn(64, 64)
+
+
+def only_on_large(result):
+    """A fault that no made-up values show."""
+    return result * 0.8 if result.equal(LARGE.sin().tanh()) else result
+
+
+@pytest.mark.parametrize(
+    "mode, build, change",
+    [
+        ("eager", lambda: stack(torch.float32, 4), lambda t: t * 0.8),
+        ("train", lambda: stack(torch.float32, 4), lambda t: t * 0.8),
+        ("eager", lambda: (lambda x: x.sin().tanh(), LARGE), only_on_large),
+    ],
+)
+def test_a_subgraphs_repro_fails_until_the_fault_is_gone(
+    tmp_path, monkeypatch, mode, build, change
+):
+    faults = fusing("sin", "tanh", change)
     # The repro runs both sides on the CPU here, so only its second run gets the fault.
     scope = lambda: Replacing(faults)  # noqa: E731
     monkeypatch.setattr(torch, "faulty_scope", scope, raising=False)
     dialect = cpu_backend().adapter.dialect()
     changed = type(dialect)("cpu", scope="torch.faulty_scope()")
     monkeypatch.setattr("opcov.backends.base.Adapter.dialect", lambda _: changed)
-    (repro,) = run(*stack(torch.float32, 4), mode=mode, **faults)[1].repros
+    (repro,) = run(*build(), mode=mode, **faults)[1].repros
     (script := tmp_path / "repro.py").write_text(repro.script)
     with pytest.raises(AssertionError, match="relative error"):
         runpy.run_path(script)

@@ -117,7 +117,8 @@ def _script(
     body = [
         *dialect.set_up,
         "torch.manual_seed(0)",
-        *(line for made in inputs for line in wrap.wrap(made)),
+        # Only a list of numbers lies inside brackets wherever a line may end.
+        *(line for made in inputs for line in (wrap.wrap(made) if "tensor([" in made else [made])),
         "",
         "def run(device):",
         *_indented([*steps, "return [each.detach().to('cpu') for each in results]"]),
