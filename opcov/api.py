@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND
+from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, default_modes
 from opcov.errors import OpcovError, one_line
 from opcov.formats.files import scratch_folder
 from opcov.pipeline import run_check
 from opcov.records.backends import Settings
-from opcov.records.modes import DEFAULT_MODES, parse_modes, program_modes
+from opcov.records.modes import parse_modes, program_modes
 from opcov.records.options import TIMEOUT, Scope, Sources, parse_dtype
 from opcov.run import Run
 from opcov.runtime.environments import resolve_backends
@@ -34,7 +34,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backend: str | Sequence[str] = DEFAULT_BACKEND,
-    mode: str | Sequence[str] = DEFAULT_MODES,
+    mode: str | Sequence[str] | None = None,
     name: str | None = None,
     x64: bool = False,
     matmul_precision: str | None = None,
@@ -45,19 +45,22 @@ def check(
     probe: bool = False,
     full_size: bool = False,
     cache: bool = True,
+    dynamic_shapes: Any = None,
 ) -> Run:
     """Check `module(*args, **kwargs)`, call by call and live, on one backend or several.
 
     The module and its inputs must be on the CPU. Other processes work on copies, so nothing about
-    them changes. Bad input or a missing backend raises OpcovError.
+    them changes. `dynamic_shapes` is `torch.export`'s, for a converter.
+    Bad input or a missing backend raises OpcovError.
     """
     try:
-        model = as_model(module, args, kwargs)
+        model = as_model(module, args, kwargs, dynamic_shapes)
     except OpcovError as error:
         raise OpcovError(f"opcov.check takes a module and its inputs: {error}.") from None
     name = name or type(module).__name__
     with without_modes():
         on_the_cpu(model, name)
+    mode = mode or default_modes(_several(backend))
     scope = _scope(mode, Settings(x64, matmul_precision), dtype, whole_model, probe, full_size)
     backends, resources = (
         resolve_backends(_several(backend)),

@@ -71,6 +71,8 @@ class Dialect:
     gradient: str = "by_autograd"
     # What a model writes for autocast, with a place for the dtype.
     autocast: str = "torch.autocast(torch.device(device).type, {})"
+    # For a converter, an expression for what it makes of `program`.
+    converter: str | None = None
 
 
 class Adapter:
@@ -82,6 +84,8 @@ class Adapter:
     order_matters = False
     # Whether calls only build a graph, which is compiled once a value is read.
     is_lazy = False
+    # Whether it is a `Converter`, which runs exported programs and nothing else.
+    is_converter = False
     # Entered around each call, inside `running`.
     overlay: AbstractContextManager[Any] = contextlib.nullcontext()
     # The kinds of cure that `curing` can try, best first.

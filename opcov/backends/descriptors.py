@@ -1,11 +1,14 @@
 """The table of backends: what opcov knows of each without importing it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
 from opcov.backends.versions import VERSION_SETS
+from opcov.records.modes import CONVERTER_MODES, DEFAULT_MODES
 
 DEVICE_PREFIX = "device:"
+CONVERTER_PREFIX = "convert:"
 ENTRY_POINT_GROUP = "opcov.backends"
 
 
@@ -13,6 +16,10 @@ ENTRY_POINT_GROUP = "opcov.backends"
 class Descriptor:
     name: str
     adapter: str = "opcov.backends.base:Adapter"
+    # It takes exported programs, and so has only the `export` mode.
+    is_converter: bool = False
+    # What an interpreter needs to run it, where that is not a package of its name.
+    packages: tuple[str, ...] = ()
     # It links against libpython, which a statically linked interpreter does not load.
     needs_libpython: bool = False
     # The environment variables by which users choose its platform.
@@ -68,6 +75,12 @@ _TABLE = (
         "`codegen/xla_native_functions.yaml` lists under `full_codegen` is lowered in "
         "`torch_xla/csrc/ops/ops_lower_fn.cpp`.",
     ),
+    Descriptor(
+        "onnx",
+        "opcov.backends.onnx:Onnx",
+        is_converter=True,
+        packages=("onnxscript", "onnxruntime"),
+    ),
 )
 BUILT_IN = {descriptor.name: descriptor for descriptor in _TABLE}
 DEFAULT_BACKEND = _TABLE[0].name
@@ -82,4 +95,18 @@ def installed() -> dict[str, Descriptor]:
 def describe(label: str) -> Descriptor:
     """For `NAME` or `NAME@PYTHON`. A device or a plug-in gets the defaults."""
     name = label.partition("@")[0]
+    if name.startswith(CONVERTER_PREFIX):
+        return Descriptor(name, "opcov.backends.converter:UsersConverter", is_converter=True)
     return BUILT_IN.get(name) or Descriptor(name)
+
+
+def converter_target(name: str) -> tuple[str, str]:
+    """The file or module, and the function, of `convert:TARGET`."""
+    target = name.removeprefix(CONVERTER_PREFIX)
+    location, _, function = target.rpartition(":")
+    return (location, function) if location and function.isidentifier() else (target, "convert")
+
+
+def default_modes(backends: Iterable[str]) -> tuple[str, ...]:
+    has_converter = any(describe(label).is_converter for label in backends)
+    return CONVERTER_MODES if has_converter else DEFAULT_MODES

@@ -220,3 +220,11 @@ def _code_behind(root: object) -> Iterator[CodeType]:
 @functools.cache
 def _digest_file(filename: str) -> str:
     return digest_files([Path(filename)]) if os.path.isfile(filename) else filename
+
+
+@functools.cache
+def short_path(filename: str) -> str:
+    """A file's path from the folder that its package was imported from."""
+    path = Path(filename)
+    packages = [parent for parent in path.parents if (parent / "__init__.py").exists()]
+    return str(path.relative_to(packages[-1].parent)) if packages else path.name

@@ -10,10 +10,9 @@ import torch
 
 from opcov.backends.base import Adapter
 from opcov.backends.dynamo import compiling_around
+from opcov.calls.exporting import Inputs as Inputs
 from opcov.records.modes import Mode
 
-# A call's positional and keyword inputs.
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 Gradients = dict[str, torch.Tensor | None]
 # Calls the module once, and gives its result and any gradients by name.
 Caller = Callable[[Inputs], tuple[Any, Gradients]]

@@ -6,11 +6,9 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
@@ -19,7 +17,7 @@ from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
 from opcov.backends.jax_programs import program_of
 from opcov.backends.reach import Reach
 from opcov.calls import gradients, operations
-from opcov.calls.arguments import constant
+from opcov.calls.exporting import as_tensor
 from opcov.calls.labels import label
 from opcov.records.backends import Settings
 from opcov.records.gate import Entry, Outline, Program
@@ -176,7 +174,7 @@ class Torchax(Adapter):
         cotangent: gradients.Cotangent,
     ) -> list[torch.Tensor]:
         def seed(position: int, output: Any) -> Any:
-            made: Any = self.upload(cotangent(position, _to_torch(output)))
+            made: Any = self.upload(cotangent(position, as_tensor(output)))
             return made.jax()
 
         return jax_transforms.vjp(self.env, self.owns, function, tensors, wrt, seed)
@@ -205,7 +203,7 @@ class Torchax(Adapter):
         # Slices are lazy views, which `jax()` evaluates. Their bounds may be tensors too.
         with self.env:
             arrays = [tensor.jax() for tensor in tensors]
-        return list(map(_to_torch, arrays))
+        return list(map(as_tensor, arrays))
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[Evidence]:
@@ -280,7 +278,10 @@ class Torchax(Adapter):
 
     def registration(self, op: str) -> str:
         module = importlib.import_module(f"{self.import_name}.ops.jaten")
-        file, lines = _short_path(inspect.getfile(module)), inspect.getsource(module).splitlines()
+        file, lines = (
+            fingerprint.short_path(inspect.getfile(module)),
+            inspect.getsource(module).splitlines(),
+        )
         table = "mutation_ops_to_functional"
         start = next((n for n, line in enumerate(lines, 1) if line.startswith(table)), None)
         if start and op.endswith("_") and op[:-1] in self._by_op:
@@ -336,7 +337,7 @@ class Torchax(Adapter):
         )
         if code is None:
             return Lowering(op, op, None, kind)
-        file = _short_path(code.co_filename)
+        file = fingerprint.short_path(code.co_filename)
         # Wrapper objects and closures serve many ops with one piece of code.
         name = op if shared else function.__qualname__
         return Lowering(f"{file}:{name}", op, f"{file}:{code.co_firstlineno}", kind)
@@ -379,7 +380,7 @@ class Torchax(Adapter):
                 value = value.jax()  # type: ignore[attr-defined]
             if not isinstance(value, jax.Array):
                 return value
-            tensor = _to_torch(value)
+            tensor = as_tensor(value)
             # PyTorch wants 64-bit indices, which these were before they were narrowed.
             return tensor.long() if self.narrows and tensor.dtype == torch.int32 else tensor
 
@@ -424,20 +425,3 @@ def _is_operation(name: str) -> bool:
     with contextlib.suppress(operations.UnknownOperation):
         return bool(operations.resolve(name))
     return False
-
-
-def _to_torch(array: Any) -> torch.Tensor:
-    values = np.array(array, order="C")
-    if values.dtype.kind in "biufc" and not values.dtype.name.startswith("float8"):
-        return torch.from_numpy(values)
-    # bfloat16 and the 8-bit floats, which torch does not take from NumPy.
-    bits = torch.from_numpy(values.view(f"int{8 * values.itemsize}"))
-    return bits.view(constant("dtype", values.dtype.name))
-
-
-@functools.cache
-def _short_path(filename: str) -> str:
-    """A file's path from the folder that its package was imported from."""
-    path = Path(filename)
-    packages = [parent for parent in path.parents if (parent / "__init__.py").exists()]
-    return str(path.relative_to(packages[-1].parent)) if packages else path.name

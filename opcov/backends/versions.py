@@ -38,6 +38,12 @@ _TABLE = (
         "torch==2.9.0 torchvision==0.24.0 torch_xla==2.9.0 numpy",
         "torch_xla",
     ),
+    VersionSet(
+        "onnx",
+        "3.11",
+        "torch==2.9.0 torchvision==0.24.0 onnxscript==0.7.2 onnx==1.24.0 onnxruntime==1.32.0",
+        "torch.onnx and ONNX Runtime",
+    ),
     VersionSet("newest", "3.12", "torch==2.16.0 numpy", "The newest torch, with `device:NAME`"),
 )
 VERSION_SETS = {row.name: row for row in _TABLE}

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from opcov.backends.descriptors import describe
 from opcov.cache.traces import KeptTraces
 from opcov.checking import selection
 from opcov.checking.checker import BackendChecker
@@ -102,6 +103,12 @@ class Bench:
 
 @contextmanager
 def bench(backends: Sequence[BackendSpec], scope: Scope, resources: Resources) -> Iterator[Bench]:
+    converters = [spec.name for spec in backends if describe(spec.name).is_converter]
+    if converters and (others := [mode for mode in scope.modes if not MODES[mode].exports]):
+        raise OpcovError(
+            f"{converters[0]} runs exported programs, and so has no {others[0]} mode. "
+            "Check a module on it with `opcov check`, and leave out --mode."
+        )
     with scratch_folder() as scratch, ExitStack() as stack:
         checkers = [
             stack.enter_context(closing(BackendChecker(spec, scope, resources, scratch)))

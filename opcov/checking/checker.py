@@ -31,6 +31,8 @@ from opcov.runtime.resources import Resources
 
 # How many like verdicts must hold up in workers of their own.
 _ALONE = 4
+# The calls that a converter gets as one program.
+_CONVERTED = 48
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,9 @@ class BackendChecker:
     ) -> dict[str, Verdict]:
         """Whole-model checks run between the cases, as these allow."""
         checks = checks or WholeModelChecks((), order_matters=False, known={})
-        owners = checks.owners
+        converts = describe(self._spec.name).is_converter
+        # A converted model reuses nothing that its calls were converted to.
+        owners = {} if converts else checks.owners
         by_id = {case.id: case for case in cases}
         verdicts = self._recalled(by_id, owners.keys() | checks.settled)
         self.cached.update(verdicts)
@@ -143,6 +147,7 @@ class BackendChecker:
             [replace(job, originals=self._originals_of(job.case.id)) for job in batch]
             for batch in in_batches(wanted, owners, self._scope.full_size)
         ]
+        batches = _converted_together(batches) if converts else batches
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted, later = [], list[GraphJob]()
         # Models whose cases are all known have no worker to follow, and are left for last.
@@ -156,7 +161,9 @@ class BackendChecker:
                     checks.take(done)
                     continue
                 verdict = verdicts[done.job.case.id] = _verdict(done)
-                if isinstance(done.result, Lost) and done.result.how != "timeout":
+                if isinstance(done.result, Lost) and done.job.ahead:
+                    doubted.append(replace(done.job, ahead=()))
+                elif isinstance(done.result, Lost) and done.result.how != "timeout":
                     doubted.append(replace(done.job, after_crash=True))
                 elif verdict.outcome in is_suspect:
                     doubted.append(done.job)
@@ -306,6 +313,17 @@ def in_batches(
     counts = Counter(owner for (_, owner), jobs in groups.items() for _ in jobs)
     order = sorted(groups, key=lambda key: (-counts[key[1]], -sum(map(math.prod, key[0]))))
     return [groups[key] for key in order]
+
+
+def _converted_together(batches: list[list[CaseJob]]) -> list[list[CaseJob]]:
+    """An op's calls tend to fail together, so they are kept from splitting other ops' batches."""
+    jobs = sorted((job for batch in batches for job in batch), key=lambda job: job.case.call.op)
+    parts = (jobs[at : at + _CONVERTED] for at in range(0, len(jobs), _CONVERTED))
+    return [
+        [replace(part[0], ahead=ahead), *part[1:]]
+        for part in parts
+        for ahead in [tuple(case for job in part for case in job.originals or (job.case,))]
+    ]
 
 
 def _is_between_budgets(verdict: Verdict) -> bool:

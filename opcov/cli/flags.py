@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from opcov.backends.descriptors import DEFAULT_BACKEND
+from opcov.backends.descriptors import DEFAULT_BACKEND, default_modes
 from opcov.records.backends import Settings
 from opcov.records.modes import DEFAULT_MODES, MODES, parse_modes
 from opcov.records.options import DISCRETE_DTYPES, Scope, Sources, parse_dtype
@@ -118,7 +118,7 @@ def scope_of(context: typer.Context) -> Scope:
     return record_of(
         Scope,
         context,
-        modes=parse_modes(words("mode")),
+        modes=parse_modes(words("mode"), default_modes(given.get("backend") or ())),
         settings=Settings(given.get("x64", False), given.get("matmul_precision"), words("imports")),
         dtype=dtype,
         ops=words("op"),

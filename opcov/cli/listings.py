@@ -4,7 +4,7 @@ import fnmatch
 import re
 import textwrap
 
-from opcov.backends.descriptors import installed
+from opcov.backends.descriptors import default_modes, installed
 from opcov.checking.bench import bench
 from opcov.errors import OpcovError, printable, suggestion
 from opcov.formats.tracefile import read_trace
@@ -24,11 +24,14 @@ def list_backends() -> None:
     for name in installed():
         print(printable(f"{name:<12} {_state(name)}"))
     print(f"{'device:NAME':<12} any torch device; device:cpu is the control that must always pass")
+    print(f"{'convert:FILE':<12} any converter of exported programs, as a function in that file")
 
 
 def _state(name: str) -> str:
     try:
-        with bench([resolve_backend(name)], Scope(), Resources(workers=1)) as started:
+        with bench(
+            [resolve_backend(name)], Scope(default_modes([name])), Resources(workers=1)
+        ) as started:
             info = started.checkers[0].describe()
     except OpcovError as error:
         return str(error)

@@ -42,6 +42,8 @@ class CaseJob:
     before: State | None = None
     # For a stand-in, the calls with the user's own values. Those decide the verdict.
     originals: tuple[Case, ...] = ()
+    # For a converter, the calls that this job and the next ones will make, to convert at once.
+    ahead: tuple[Case, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ _TABLE = (
 )
 MODES = {mode.name: mode for mode in _TABLE}
 DEFAULT_MODES = tuple(mode.name for mode in _TABLE if mode.is_default)
+CONVERTER_MODES = tuple(mode.name for mode in _TABLE if mode.exports)
 
 
 def in_order(names: Collection[str]) -> tuple[str, ...]:
@@ -49,11 +50,11 @@ def program_modes(trains: bool) -> tuple[str, ...]:
     return tuple(mode.name for mode in wanted)
 
 
-def parse_modes(texts: Iterable[str]) -> tuple[str, ...]:
+def parse_modes(texts: Iterable[str], default: tuple[str, ...] = DEFAULT_MODES) -> tuple[str, ...]:
     """Modes in their usual order, from texts such as `export,eager`. None at all: the default."""
     names = [name for text in texts for name in text.lower().replace(",", " ").split()]
     for name in names:
         if name not in MODES:
             hint = suggestion(name, MODES)
             raise OpcovError(f"Unknown mode {name!r}.{hint} Choose from {', '.join(MODES)}.")
-    return in_order(names or DEFAULT_MODES)
+    return in_order(names or default)

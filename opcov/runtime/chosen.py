@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from opcov.backends import startup
-from opcov.backends.descriptors import BUILT_IN, installed
+from opcov.backends.descriptors import BUILT_IN, describe, installed
 from opcov.errors import OpcovError
 from opcov.formats.files import find_python, scratch_folder
 from opcov.records.backends import Settings
@@ -39,6 +39,7 @@ def sources(backend: str, settings: Settings) -> dict[str, Source]:
     except OpcovError:
         python = None
     packages = (name, *_BINARIES.get(name, ())) if name in BUILT_IN else ()
+    packages = describe(name).packages or packages
     if name not in BUILT_IN and (plug_in := installed().get(name)):
         packages = (re.split(r"[.:]", plug_in.adapter)[0],)
     imports = tuple(module.partition(".")[0] for module in settings.imports)

@@ -10,7 +10,15 @@ from pathlib import Path
 import platformdirs
 import uv
 
-from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, DEVICE_PREFIX, describe, installed
+from opcov.backends.descriptors import (
+    BUILT_IN,
+    CONVERTER_PREFIX,
+    DEFAULT_BACKEND,
+    DEVICE_PREFIX,
+    converter_target,
+    describe,
+    installed,
+)
 from opcov.backends.versions import VERSION_SETS
 from opcov.errors import OpcovError, suggestion
 from opcov.formats.files import find_python, prepare_folder
@@ -50,10 +58,13 @@ def resolve_backends(texts: list[str], remote: bool = False) -> list[BackendSpec
 def resolve_backend(text: str, remote: bool = False) -> BackendSpec:
     name, at, python = text.partition("@")
     known = installed()
+    is_users = name.startswith(CONVERTER_PREFIX)
+    if is_users:
+        _require_converter(converter_target(name)[0], remote)
     if remote:
         return BackendSpec(text, name, "", "", text)
     is_device = name.startswith(DEVICE_PREFIX)
-    if not is_device and name not in known:
+    if not (is_device or is_users or name in known):
         hint = suggestion(name, [*known, "device:cpu", "device:cuda"])
         raise OpcovError(f"Unknown backend {name!r}.{hint} See `opcov backends`.")
     interpreter = find_python(python, "@") if at else find_interpreter(name)
@@ -62,8 +73,18 @@ def resolve_backend(text: str, remote: bool = False) -> BackendSpec:
     return BackendSpec(text, name, known.get(name, describe(name)).adapter, interpreter, text)
 
 
+def _require_converter(location: str, remote: bool) -> None:
+    if remote:
+        raise OpcovError("A cluster's nodes may not have your converter. Leave out --scheduler.")
+    if location.endswith(".py") and not os.path.isfile(location):
+        hint = suggestion(location, map(str, Path(location).parent.glob("*.py")))
+        raise OpcovError(f"The converter {location} is not a file.{hint}")
+    if not (location.endswith(".py") or all(map(str.isidentifier, location.split(".")))):
+        raise OpcovError("Name a converter as convert:file.py[:function] or convert:module.")
+
+
 def find_interpreter(name: str) -> str | None:
-    if name not in BUILT_IN or _is_importable(name):
+    if name not in BUILT_IN or all(map(_is_importable, BUILT_IN[name].packages or (name,))):
         return sys.executable
     folder = environment_folder(name)
     python = folder / "bin" / "python"

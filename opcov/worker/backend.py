@@ -1,13 +1,15 @@
 """Running calls on the backend and bringing back what they leave."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from opcov.backends.base import Adapter, Evidence
+from opcov.backends.converted_calls import Snippet
+from opcov.backends.converter import Converter
 from opcov.calls import batching, gradients
 from opcov.calls.arguments import Devices, Unsupported, constant, tensors_in
 from opcov.calls.execute import as_function, invoke, run_on_cpu, store
@@ -32,6 +34,8 @@ class Attempt:
     # The error came before the call, from moving its inputs or from taking their views.
     in_setup: bool = False
     notes: list[str] = field(default_factory=list)
+    # It was converted as one program with other calls. The next attempt is of the call alone.
+    in_batch: bool = False
 
 
 class Backend:
@@ -179,6 +183,8 @@ class Backend:
     def attempt(self, trial: Trial, label: str, seed: int = 0) -> Attempt:
         """A seed other than 0 asks for one more draw from a trial that was just attempted."""
         with self.answering(trial.call, label):
+            if isinstance(self.adapter, Converter):
+                return _attempt_converted(self.adapter, trial)
             if trial.call.jit:
                 return self._attempt_compiled(trial, is_repeat=seed != 0)
             try:
@@ -212,8 +218,33 @@ class Backend:
         result.arguments = {slot: copies.get(id(t), t) for slot, t in result.arguments.items()}
         return result
 
+    def slots_after(self, trial: Trial, later_views: Sequence[Call]) -> Slots:
+        """All the tensors, once the trial's call and then some views have been made."""
+        if isinstance(self.adapter, Converter):
+            snippet = Snippet(trial.tensors, trial.views, trial.call, later_views)
+            return snippet.outcome(*self.adapter.calls.alone(snippet)([snippet]))[1]
+        slots = self.prepare(trial)
+        for call in (trial.call, *later_views):
+            self.call(call, slots)
+        return slots
+
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.adapter.to_host(tensor)
+
+
+def _attempt_converted(converter: Converter, trial: Trial) -> Attempt:
+    snippet, attempt = Snippet(trial.tensors, trial.views, trial.call), Attempt()
+    found = converter.calls.take_ahead(snippet)
+    attempt.in_batch = found is not None
+    if found is None:
+        conversion = converter.calls.alone(snippet)
+        attempt.evidence.lowerings = list(map(converter.lowering_of, conversion.ops))
+        try:
+            (found,) = conversion([snippet])
+        except Exception as error:
+            return replace(attempt, error=error.with_traceback(None))
+    returned, slots = snippet.outcome(found)
+    return replace(attempt, result=Result.of(returned, {s: slots[s] for s in trial.call.inputs}))
 
 
 def _call_as_exported(

@@ -10,7 +10,7 @@ from opcov.records.jobs import Table, TableJob
 from opcov.records.names import without_overload
 from opcov.worker.backend import Backend
 
-_BEST_FIRST = ("lowered", "decomposed", "falling back", "absent")
+_BEST_FIRST = ("lowered", "decomposed", "falling back", "absent", "unknown")
 
 
 def run_table(backend: Backend, job: TableJob) -> Table:

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from opcov.calls import recipes
+from opcov.calls.exporting import export
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.loading.weights import make_revealing
 from opcov.tracers.recording.eager import record_eager
-from opcov.tracers.recording.export import export, record_export
+from opcov.tracers.recording.export import record_export
 from opcov.worker.judge.verdicts import check_case
 
 torch.manual_seed(0)

@@ -42,6 +42,8 @@ class Model:
     no_graph: str | None = None
     # All that there is of a model that was saved after its export.
     program: torch.export.ExportedProgram | None = None
+    # As `torch.export` takes them.
+    dynamic_shapes: Any = None
     # Parts of it that its inputs do not reach.
     gaps: tuple[str, ...] = ()
     # For a model that is run in another form, or on other inputs, in some mode.
@@ -51,19 +53,19 @@ class Model:
         return self.variant(self, mode) if self.variant else self
 
 
-def as_model(module: Any, args: Any, kwargs: Any = None) -> Model:
+def as_model(module: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = None) -> Model:
     """Accept inputs as users give them: a tuple or list, one tensor, or a dict of keywords."""
     if not isinstance(module, torch.nn.Module):
         raise OpcovError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise OpcovError(f"keyword inputs must be a dict, not {type(kwargs).__name__}")
     if isinstance(args, Mapping):
-        return Model(module, (), {**args, **(kwargs or {})})
+        return Model(module, (), {**args, **(kwargs or {})}, dynamic_shapes=dynamic_shapes)
     if isinstance(args, torch.Tensor):
         args = (args,)
     if not isinstance(args, tuple | list):
         raise OpcovError(f"inputs must be a tuple, a tensor or a dict, not {type(args).__name__}")
-    return Model(module, tuple(args), dict(kwargs or {}))
+    return Model(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
 
 def load_file(job: Job) -> Model:
@@ -119,14 +121,14 @@ def _built_by(source: ModuleType, target: Target) -> Model:
         )
     built = build()
     try:
-        if not isinstance(built, tuple | list) or len(built) not in (2, 3):
+        if not isinstance(built, tuple | list) or len(built) not in (2, 3, 4):
             size = f" of {len(built)}" if isinstance(built, tuple | list) else ""
             raise OpcovError(f"it returned {type(built).__name__}{size}")
         model = as_model(*built)
     except OpcovError as error:
         raise OpcovError(
             f"{target.function}() in {target.location} must return (module, args) or "
-            f"(module, args, kwargs): {error}."
+            f"(module, args, kwargs), and may add dynamic_shapes to the latter: {error}."
         ) from None
     return on_the_cpu(model, target.name)
 

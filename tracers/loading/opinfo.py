@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opcov.calls.arguments import BACKEND, constant, leaves, short_name, tensors_in
+from opcov.calls.exporting import export
 from opcov.calls.oplog import OpLog
 from opcov.errors import one_line
 from opcov.records.modes import DEFAULT_MODES, MODES
@@ -25,7 +26,7 @@ from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.cases.maker import Detail
 from opcov.tracers.messages import OPINFO_MODULE, Job, Progress
 from opcov.tracers.recording.eager import record_eager
-from opcov.tracers.recording.export import export, record_export
+from opcov.tracers.recording.export import record_export
 
 # Samples are chosen for their values, such as ties and definite matrices, so those stay exact.
 _DETAIL = Detail(exact_up_to=1 << 16)

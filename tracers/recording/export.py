@@ -19,16 +19,6 @@ from opcov.tracers.recording.sites import source_line
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
-def export(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> ExportedProgram:
-    # These guards need a C++ compiler and setuptools, and nothing here checks them.
-    settings = {"enable_cpp_symbolic_shape_guards": False}
-    known = {name: value for name, value in settings.items() if hasattr(torch._dynamo.config, name)}
-    with torch.no_grad(), torch._dynamo.config.patch(known):
-        return torch.export.export(module, args, kwargs, strict=False)
-
-
 def record_export(program: ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
     builder = GraphBuilder()
     inputs = program._graph_module_flat_inputs(args, kwargs)

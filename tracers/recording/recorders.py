@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from opcov.calls.exporting import export, is_dynamic
 from opcov.calls.graph import Graph
 from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError, one_line
@@ -12,7 +13,7 @@ from opcov.records.modes import Mode
 from opcov.tracers.loading.loaders import Model, cast, fresh_inputs
 from opcov.tracers.recording import unreached
 from opcov.tracers.recording.eager import record_eager
-from opcov.tracers.recording.export import export, record_export, weights_read
+from opcov.tracers.recording.export import record_export, weights_read
 from opcov.tracers.recording.training import NO_GRADIENT
 
 
@@ -31,6 +32,8 @@ class ModelRecorder:
     def record(self, mode: Mode) -> Graph:
         model = self.model = self._built.in_mode(mode)
         graph = self._record(model, mode)
+        if mode.exports and (model.dynamic_shapes or (model.program and is_dynamic(model.program))):
+            graph.gaps.append("other sizes of its dynamic dims")
 
         def call() -> object:
             args, kwargs = self._fresh_inputs()

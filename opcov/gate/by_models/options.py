@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opcov.errors import OpcovError
 from opcov.formats.baseline import Baseline, options_of, with_option
-from opcov.records.modes import DEFAULT_MODES, in_order
+from opcov.records.modes import in_order
 from opcov.records.options import Scope
 
 
@@ -19,7 +19,7 @@ def completed(given: Scope, modes: tuple[str, ...], recorded: Scope, may_differ:
             "Leave it out, or record the whole baseline again with --update."
         )
     wanted = (*modes, *recorded.modes) if may_differ else modes or recorded.modes
-    scope = replace(recorded, modes=in_order(wanted or DEFAULT_MODES))
+    scope = replace(recorded, modes=in_order(wanted or given.modes))
     for name, values in own.items():
         scope = with_option(scope, name, values)
     return scope

@@ -16,6 +16,7 @@ from opcov.records.cases import Call
 from opcov.records.guidance import Explanation
 from opcov.records.verdicts import Cause
 from opcov.worker.explain import source
+from opcov.worker.explain.converter_scripts import through_converter
 from opcov.worker.explain.stubs import stubs
 from opcov.worker.judge import tolerance
 from opcov.worker.judge.comparison import Judgement
@@ -117,6 +118,12 @@ def _body(adapter: Adapter, dialect: Dialect, subject: Subject) -> list[str]:
         )
         moved = "  # The model keeps this on the CPU." if slot in trial.host else ".to(device)"
         moves.append(f"{source.variable(slot)} = input{slot}.clone(){moved}")
+    checks = [
+        "for got, want in zip(observed, expected, strict=True):",
+        *_indented(_assertions(adapter, subject)),
+    ]
+    if dialect.converter:
+        return [*lines, "", *_converted_steps(dialect, subject), *checks]
     steps = (_gradient_steps if trial.call.vjp else _forward_steps)(dialect, subject)
     lines += ["", "def run(device):", *_indented([*moves, *steps]), ""]
 
@@ -144,8 +151,7 @@ def _body(adapter: Adapter, dialect: Dialect, subject: Subject) -> list[str]:
         f"expected = {expected}",
         f"with {scopes}:",
         *observing,
-        "for got, want in zip(observed, expected, strict=True):",
-        *(f"    {line}" for line in _assertions(adapter, subject)),
+        *checks,
     ]
 
 
@@ -179,6 +185,18 @@ def _forward_steps(dialect: Dialect, subject: Subject) -> list[str]:
         f"compiled = function if device == 'cpu' else {dialect.compiled}",
         f"return [each.to('cpu') for each in compiled({names})]",
     ]
+
+
+def _converted_steps(dialect: Dialect, subject: Subject) -> list[str]:
+    reference, trial = subject.reference, subject.reference.trial
+    if reference.rule.comparison == "distribution":
+        raise Unsupported("opcov writes no script for a converter's random draws")
+    inputs = {source.variable(slot): f"input{slot}" for slot in trial.tensors}
+    steps = [f"{name} = {name}.clone()" for name in inputs if reference.written]
+    steps += [*map(_assignment, trial.views), *_call_lines(dialect, trial.call)]
+    steps += [*map(_assignment, subject.later_views), f"return [{', '.join(_compared(subject))}]"]
+    has_complex = any(dtype.is_complex for dtype in reference.dtypes)
+    return through_converter(dialect, inputs, steps, has_complex)
 
 
 def _gradient_steps(dialect: Dialect, subject: Subject) -> list[str]:

@@ -26,6 +26,8 @@ from opcov.worker.trial import Trial, is_inexact
 # Runs on the backend for shrinking, and for the whole search.
 _SHRINK_RUNS = 24
 _RUNS = 56
+# A converter gets so many times fewer, since each is a conversion of its own.
+_CONVERSION_COST = 3
 # A tensor this small is as short to write out as a pattern.
 _TINY = 6
 _STRUCTURED = 64
@@ -123,6 +125,7 @@ class _Search:
 
     def _fails(self, trial: Trial, budget: int = _RUNS) -> bool | None:
         """Whether a variation fails like the original. None if it is invalid or fails otherwise."""
+        budget //= _CONVERSION_COST if self._backend.adapter.is_converter else 1
         if self._runs >= budget or not _is_valid(trial):
             return None
         self._runs += 1

@@ -44,10 +44,7 @@ def check_aliasing(backend: Backend, case: Case) -> Verdict:
 
     with backend.answering(trial.call, reference.label):
         try:
-            slots = backend.prepare(trial)
-            for call in (trial.call, *case.later_views):
-                backend.call(call, slots)
-            stale = _stale(backend, slots, mirror, writer)
+            stale = _stale(backend, backend.slots_after(trial, case.later_views), mirror, writer)
         except Exception as error:
             raise Uncheckable(f"the write through the view raises {one_line(error)}") from None
     if case.reader not in stale:

@@ -122,6 +122,8 @@ def _assess_once(backend: Backend, trial: Trial) -> Assessment:
     if trial.call.autocast and attempt.result:
         reference = _under_the_same_policy(reference, attempt.result)
     found = conclude(backend, reference, attempt)
+    if attempt.in_batch and found.outcome != "ok":
+        return _assess_once(backend, trial)
     differs = found.outcome != "ok" and found.judgement.kind in ("values", "rounding")
     return _other_right_gradient(backend, found) or found if trial.call.vjp and differs else found
 

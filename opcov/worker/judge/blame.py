@@ -11,6 +11,8 @@ from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
 from opcov.backends.base import Evidence, InnerCall
+from opcov.backends.converted_calls import Snippet
+from opcov.backends.converter import Converter
 from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
@@ -176,10 +178,16 @@ def inner_calls(backend: Backend, trial: Trial, label: str) -> list[InnerCall]:
             backend.announce(inner.lowering)
 
     announced: list[Lowering] = []
+    adapter = backend.adapter
     with backend.answering(trial.call, label), contextlib.suppress(Exception):
-        slots = backend.prepare(trial)
-        with backend.adapter.intercepting(listen):
-            backend.call(replace(trial.call, vjp=False), slots)
+        if isinstance(adapter, Converter):
+            snippet = Snippet(trial.tensors, trial.views, trial.call)
+            for op, args, kwargs in adapter.calls.leftovers(snippet):
+                listen(InnerCall(adapter.lowering_of(op), op, args, kwargs))
+        else:
+            slots = backend.prepare(trial)
+            with adapter.intercepting(listen):
+                backend.call(replace(trial.call, vjp=False), slots)
     return list(found.values())
 
 
@@ -206,11 +214,13 @@ def _inner_causes(backend: Backend, failure: Assessment) -> Iterator[Cause]:
         except (Uncheckable, Unsupported):
             continue
         # A lowering that PyTorch reaches by another route than we do is not shown missing.
-        if found.failed and found.outcome != "missing":
+        if found.failed and (found.outcome != "missing" or backend.adapter.is_converter):
             if found.by_narrowing:
                 continue
             lowering = inner.lowering
-            if lowering.source is None:
+            if found.outcome == "missing":
+                lowering = own_cause(backend, found).lowering
+            elif lowering.source is None:
                 lowering = own_lowering(backend, found)
             yield Cause(lowering, found.outcome, found.detail)
             caller = inner.caller

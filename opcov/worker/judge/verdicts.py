@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import get_args
 
+from opcov.backends.converted_calls import Snippet
+from opcov.backends.converter import Converter
 from opcov.calls.arguments import Unsupported
 from opcov.calls.private_values import PrivateIntegers
 from opcov.errors import one_line
@@ -27,6 +29,9 @@ _CONFIRMED_UP_TO = 1 << 25
 
 def run_case(backend: Backend, job: CaseJob) -> Verdict:
     backend.adapter.take_lookups()
+    if isinstance(backend.adapter, Converter) and job.ahead:
+        snippets = list(filter(None, (_snippet(case, job.full_size) for case in job.ahead)))
+        backend.adapter.calls.convert_ahead(snippets, lambda: backend.announce(None))
 
     def check(case: Case, on: Backend = backend) -> Verdict:
         verdict = check_case(on, case, job.after_crash, job.full_size, job.budget, job.before)
@@ -34,6 +39,18 @@ def run_case(backend: Backend, job: CaseJob) -> Verdict:
 
     verdict = _on_originals(backend, job, check) if job.originals else check(job.case)
     return replace(verdict, asked=backend.adapter.take_lookups())
+
+
+def _snippet(case: Case, full_size: bool) -> Snippet | None:
+    """What checking the case will try first. None leaves it, and any error, to that check."""
+    try:
+        is_large = case.unchecked is None and reduction.size_of(case) > BUDGET
+        if case.unchecked or case.reader is not None or (is_large and full_size):
+            return None
+        trial = Trial.of((is_large and reduction.reduced(case)) or case)
+        return Snippet(trial.tensors, trial.views, trial.call)
+    except Exception:
+        return None
 
 
 def _on_originals(backend: Backend, job: CaseJob, check: Callable[..., Verdict]) -> Verdict:

@@ -16,7 +16,6 @@ from opcov.records.traces import Site
 from opcov.records.verdicts import (
     Excuse,
     Finding,
-    Result,
     RouteResult,
     WholeModel,
 )
@@ -26,7 +25,6 @@ from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
 from opcov.worker.judge.blame import as_trial
 from opcov.worker.judge.verdicts import check_trial
-from opcov.worker.model.comparison import Grade
 from opcov.worker.model.findings import in_subgraph, place_of
 from opcov.worker.model.hazards import hazards_of
 from opcov.worker.model.latent import harmless_cases
@@ -36,10 +34,9 @@ from opcov.worker.model.repeats import repeated_steps
 from opcov.worker.model.replay import Replay, lost_write, sliced
 from opcov.worker.model.running import Runner, Twist
 from opcov.worker.model.subject import BrokenRoute, LiveModel, Subject, Unavailable
-from opcov.worker.model.trials import MOVES, Report, Trials
+from opcov.worker.model.trials import MOVES, RESULTS, Report, Trials
 from opcov.worker.model.watching import Log, Steering
 
-_RESULTS: dict[Grade, Result] = {"right": "passed", "wrong": "failed", "undecided": "inconclusive"}
 _BEHIND = "a blocker could not be stepped around, so nothing is known of what lies behind it"
 # For a job with no model to build, and so with no time set for that.
 _SECONDS = 600
@@ -304,7 +301,7 @@ class ModelCheck:
         )
         steered = (s for s in graph.steps if s.signature in steering.avoided | steering.draws)
         return WholeModel(
-            "failed" if findings else _RESULTS[last.grade],
+            "failed" if findings else RESULTS[last.grade],
             last.text if last.grade == "undecided" else None,
             findings,
             "live" if self._live else "replay",
@@ -320,4 +317,4 @@ class ModelCheck:
         foreign = self._trials.runner.foreign if self._trials else ()
         where = source_line(frames_of(report.error), foreign) if report.error else ""
         reason = report.text + f" (at {where})" * bool(where)
-        return RouteResult(route.name, _RESULTS[report.grade], reason or None)
+        return RouteResult(route.name, RESULTS[report.grade], reason or None)

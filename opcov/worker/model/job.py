@@ -1,6 +1,7 @@
 """One whole model in one mode: live where that can be, and otherwise replayed."""
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from opcov.tracers.recording.sites import explained
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
 from opcov.worker.model.check import ModelCheck
+from opcov.worker.model.converted import ConvertedCheck
 from opcov.worker.model.lockstep import LockStep
 from opcov.worker.model.subject import BrokenRoute, LiveModel, Unavailable
 
@@ -55,7 +57,7 @@ def check_graph(
             lock_step.run()
         return WholeModel("inconclusive", findings=tuple(lock_step.findings))
     routes: Routes = pkgutil.resolve_name(backend.adapter.routes)(backend.adapter)
-    if job.mode.exports:
+    if job.mode.exports and not backend.adapter.is_converter:
         return _replayed(backend, graph, job, routes, settle)
     try:
         live = _live(backend, graph, job, routes, settle)
@@ -93,6 +95,11 @@ def _live(
     if not routes.can_move:
         raise Unavailable("the backend's adapter does not say how to move a module")
     backend.notify(Phase(patience=job.blueprint.job.seconds))
+    if backend.adapter.is_converter:
+        if job.fatal:
+            raise Unavailable("one of its calls takes the converter down")
+        replayed = functools.partial(_replayed, backend, graph, job, routes, lambda _: None)
+        return ConvertedCheck(backend, graph, job, routes).run(replayed, settle)
     subject, is_part = LiveModel(job.blueprint, job.mode), job.blueprint.is_part
 
     def settle_part(whole: WholeModel) -> None:

@@ -21,6 +21,7 @@ from opcov.records.verdicts import Repro
 from opcov.tracers.cases.anonymous import Anonymiser
 from opcov.worker.backend import Backend
 from opcov.worker.explain import source
+from opcov.worker.explain.converter_scripts import through_converter
 from opcov.worker.explain.repros import run_repro
 from opcov.worker.model.replay import Program
 from opcov.worker.trial import is_inexact
@@ -114,18 +115,24 @@ def _script(
     else:
         steps.append("results = function(*given)")
     grad = "torch.enable_grad()" if mode.differentiates else "torch.no_grad()"
-    body = [
-        *dialect.set_up,
-        "torch.manual_seed(0)",
-        # Only a list of numbers lies inside brackets wherever a line may end.
-        *(line for made in inputs for line in (wrap.wrap(made) if "tensor([" in made else [made])),
-        "",
+    running = [
         "def run(device):",
         *_indented([*steps, "return [each.detach().to('cpu') for each in results]"]),
         "",
         "expected = run('cpu')",
         f"with {', '.join(filter(None, (grad, dialect.scope)))}:",
         f"    observed = run({dialect.device!r})",
+    ]
+    if dialect.converter:
+        given = {f"given{at}": f"input{at}" for at in moved}
+        running = through_converter(dialect, given, _statements(program), has_complex=True)
+    body = [
+        *dialect.set_up,
+        "torch.manual_seed(0)",
+        # Only a list of numbers lies inside brackets wherever a line may end.
+        *(line for made in inputs for line in (wrap.wrap(made) if "tensor([" in made else [made])),
+        "",
+        *running,
         "for got, want in zip(observed, expected, strict=True):",
         "    assert got.shape == want.shape, got.shape",
         "    got, want = (each.to(torch.complex128).nan_to_num() for each in (got, want))",

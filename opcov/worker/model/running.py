@@ -170,7 +170,8 @@ class Runner:
         with _catching(control):
             inputs = self._moved(((given,), {}))
             with self._adapter.running():
-                route.bind(module, harness)(inputs)
+                made = route.convert(module, inputs) if route.convert else module
+                route.bind(made, harness)(inputs)
         self._adapter.seed(0)
         if type(control.error) is type(error) and str(control.error) == str(error):
             raise BrokenRoute(
@@ -223,7 +224,9 @@ class Runner:
             observed.values |= self._fetch(wanted, observed)
             if observed.error:
                 return
-        observed.values |= self._fetch_state(module, observed)
+        # A converted program's state shows only in what its next call gives.
+        if not self._adapter.is_converter:
+            observed.values |= self._fetch_state(module, observed)
 
     def _fetch_state(self, module: torch.nn.Module, observed: Observed) -> Values:
         """Most weights end every run alike, and all runs then share one copy of them."""

@@ -47,6 +47,8 @@ class BrokenRoute(Unavailable):
 class Subject(abc.ABC):
     # Whether it is the real module, with the Python between its calls.
     is_live = False
+    # How often it is to be called, at least.
+    runs = 1
 
     @abc.abstractmethod
     def fresh(self, runs: int, taps: Taps, route: Route | None) -> AbstractContextManager[Fresh]:
@@ -135,7 +137,7 @@ class LiveModel(Subject):
             if isinstance(error, OpcovError) and not error.__cause__:
                 raise Unavailable(str(error)) from None
             raise self.unavailable(error, "does not build") from None
-        return model
+        return replace(model, module=model.program.module()) if model.program else model
 
     def unavailable(self, error: BaseException, what: str) -> Unavailable:
         cause = error if isinstance(error, ImportError) else error.__context__

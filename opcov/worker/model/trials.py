@@ -17,7 +17,7 @@ from opcov.backends.routes import Route
 from opcov.calls.arguments import tensors_in
 from opcov.errors import one_line, shortened
 from opcov.records.names import base_name
-from opcov.records.verdicts import LayerError
+from opcov.records.verdicts import LayerError, Result
 from opcov.tracers.recording.sites import explained
 from opcov.worker.judge.structure import same_values
 from opcov.worker.model import choices, layers
@@ -43,6 +43,7 @@ _PATIENT_RUNS = 12
 _NOISY_RUNS = 3
 _SMALL = 256
 _PATHS = re.compile(r"(?<!\S)/\S*/(site|dist)-packages/")
+RESULTS: dict[Grade, Result] = {"right": "passed", "wrong": "failed", "undecided": "inconclusive"}
 # Calls that move a tensor, whose result a watcher could not place.
 MOVES = ("to", "cpu", "type", "type_as", "cuda", "numpy")
 
@@ -102,7 +103,7 @@ class Trials:
 
     def __init__(self, runner: Runner, any_width: bool) -> None:
         self.runner, self._mode = runner, runner.mode
-        self._runs = 2 if self._mode.compiles and runner.subject.is_live else 1
+        self._runs = 2 if self._mode.compiles and runner.subject.is_live else runner.subject.runs
         self.first = first = runner.on_cpu(Twist(), self._runs)
         if isinstance(first.error, Unavailable):
             raise first.error
@@ -110,7 +111,7 @@ class Trials:
             raise runner.subject.unavailable(first.error, "fails on the CPU")
         if first.changed and not self._mode.differentiates:
             # Only a second call shows whether it reads the state that the first one left.
-            self._runs = 2
+            self._runs = max(self._runs, 2)
         step = max((torch.finfo(dtype).eps for dtype in first.log.halves), default=SINGLE_STEP)
         self.precision = Precision(step, any_width, runner.routes.adapter.narrows)
         self._layers = layers.affordable(first.layer_sizes, by_depth=True)
@@ -159,6 +160,8 @@ class Trials:
             return Report("wrong", shortened(text, 400).rstrip(":"), found.error, twist=twist)
         if draws and not twist.steering and (stuck := self._pattern(route, yardstick.lead, found)):
             return stuck
+        if draws and route.watching == "none":
+            return Report("undecided", "it draws random numbers, and cannot be given the CPU's")
         report = None if draws else self._report(twist, self._compare(yardstick, found, False))
         chosen = self._choices(route, found.log)
         values = yardstick.lead.values.items()
@@ -263,6 +266,8 @@ class Trials:
 
     def growth(self, route: Route, report: Report) -> Growth | None:
         """For a report that is wrong and raised nothing."""
+        if route.watching == "none":
+            return None
         twist = replace(report.twist, layers=self._layers or frozenset([""]), calls=frozenset())
         if twist.steering.avoided and route.watching != "calls":
             route = self.runner.routes.eager
@@ -316,7 +321,9 @@ class Trials:
             twist = replace(twist, layers=twist.layers or self._layers)
         if self._latest is None or self._latest[0] != (twist, runs):
             self._latest = None
-            is_first = twist == Twist() and runs == 1 + any(key.run for key in self.first.values)
+            is_first = twist == Twist() and runs == 1 + max(
+                (k.run for k in self.first.values), default=0
+            )
             lead = self.first if is_first else self.runner.on_cpu(twist, runs)
             noisy = lambda noise: self.runner.on_cpu(twist, runs, lead.cues, noise=noise)  # noqa: E731
             self._latest = (twist, runs), Yardstick(lead, noisy)

@@ -37,7 +37,8 @@ class Key:
             "layer": f"the output of `{self.name}`",
             "given": f"the input of {op}",
         }.get(self.role, f"the result of {op}")
-        return f"in the second call, {text}" if self.run else text
+        call = "the second call" if self.run == 1 else f"call {self.run + 1}"
+        return f"in {call}, {text}" if self.run else text
 
 
 Values = dict[Key, torch.Tensor]

@@ -1,0 +1,176 @@
+"""`--backend onnx`, and converters of the user's own with faults put in."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import blockers, check, opcov, write_model
+
+from opcov.calls.exporting import as_returned, export_flat, other_sizes
+
+STATEFUL = """\
+import torch
+
+class Total(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(4))
+
+    def forward(self, x):
+        return self.total.add_(x.sum(0)).sin()
+
+def build():
+    return Total(), (torch.randn(3, 4),)
+"""
+ANY_BATCH = """\
+import torch
+
+class Scaled(torch.nn.Module):
+    def forward(self, x, scale, *, shift):
+        return {"y": x.cos() * scale + shift, "none": None}
+
+def build():
+    dims = {"x": {0: torch.export.Dim("batch")}, "scale": None, "shift": None}
+    return Scaled(), (torch.randn(3, 4), 2.0), {"shift": torch.randn(4)}, dims
+"""
+FAULTY = """\
+import torch
+
+aten = torch.ops.aten
+
+def convert(program):
+    module = program.run_decompositions().module()
+    for node in module.graph.nodes:
+        if node.target is aten.sigmoid.default:
+            node.target = aten.tanh.default
+        if node.target is aten.exp.default and node.args[0].target is aten.neg.default:
+            node.args = node.args[0].args
+    module.recompile()
+    rows = [len(x) for x in program.example_inputs[0] if x.dim()][:1]
+    return lambda *xs: module(*([xs[0][: rows[0]], *xs[1:]] if program.range_constraints else xs))
+"""
+
+
+def own_models(folder):
+    (folder / "stateful.py").write_text(STATEFUL)
+    (folder / "any_batch.py").write_text(ANY_BATCH)
+    return folder / "stateful.py", folder / "any_batch.py"
+
+
+def rows_of(run):
+    return {row["model"]: row for row in run["models"]}
+
+
+@pytest.fixture(scope="module")
+def on_onnx(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("onnx")
+    targets = (
+        write_model(folder, "healthy", "y = x * 2\ny[1:].add_(1)\nreturn F.gelu(y).softmax(-1)"),
+        write_model(folder, "two", "return x.cummax(1)[0], torch.linalg.eigvalsh(x @ x.T)"),
+        write_model(folder, "no_kernel", "return x.double().erf()"),
+    )
+    return check(folder / "out", *targets, *own_models(folder), "--backend", "onnx", guides=True)
+
+
+def test_onnx_finds_every_blocker_and_only_in_export(on_onnx):
+    assert {row["mode"] for row in on_onnx["models"]} == {"export"}
+    assert {name: blockers(row) for name, row in rows_of(on_onnx).items()} == {
+        "healthy": set(),
+        "any_batch": set(),
+        "two": {
+            ("aten.cummax", "missing", "lowering"),
+            ("aten._linalg_eigh", "missing", "lowering"),
+        },
+        "no_kernel": {("aten.erf", "error", "lowering")},
+        "stateful": {("state between calls", "wrong", "subgraph")},
+    }
+    for name in ("healthy", "any_batch"):
+        assert (rows_of(on_onnx)[name]["status"], rows_of(on_onnx)[name]["evidence"]) == (
+            "ready",
+            "live",
+        )
+
+
+def test_a_blocker_names_the_models_call_and_the_lowerings_line(on_onnx):
+    rows = rows_of(on_onnx)
+    (eigh,) = (each for each in rows["two"]["blockers"] if each["op"] == "aten._linalg_eigh")
+    assert [call["op"] for call in eigh["calls"]] == ["aten.linalg_eigvalsh"]
+    (erf,) = rows["no_kernel"]["blockers"]
+    assert erf["detail"].startswith("NoKernel")
+    assert erf["source"].startswith("onnxscript/function_libs/torch_lib/ops/")
+
+
+def test_a_repro_fails_without_opcov(on_onnx):
+    (script,) = (on_onnx["folder"] / "repro").glob("*erf*.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 1 and "NOT_IMPLEMENTED" in done.stderr
+
+
+def test_a_users_converter_is_blamed_for_an_op_a_fusion_and_a_fixed_size(tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    targets = (
+        write_model(tmp_path, "gated", "return F.silu(x)"),
+        write_model(tmp_path, "fused", "return x.sin().neg().exp().cos()"),
+    )
+    backend = f"convert:{tmp_path / 'faulty.py'}"
+    rows = rows_of(check(tmp_path / "out", *targets, *own_models(tmp_path), "--backend", backend))
+    assert {name: blockers(row) for name, row in rows.items()} == {
+        "gated": {("aten.sigmoid", "wrong", "lowering")},
+        "fused": {("aten.neg + aten.exp", "wrong", "subgraph")},
+        "any_batch": {("dynamic shapes", "wrong", "subgraph")},
+        "stateful": set(),
+    }
+    assert rows["stateful"]["status"] == "ready"
+
+
+def test_a_baseline_fails_after_an_edit_to_the_converter(tmp_path):
+    source = (
+        "def run(program):\n    module = program.module()\n    return lambda *xs: module(*xs)\n"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    model, gate = write_model(tmp_path, "m", "return x.sin()"), ("gate", "--baseline", "known")
+    done = opcov(*gate, model, "--backend", "convert:mine.py:run", "--update", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (tmp_path / "mine.py").write_text(source.replace("module(*xs)", "module(*(-x for x in xs))"))
+    done = opcov(*gate, "--no-guides", cwd=tmp_path)
+    assert done.returncode == 1 and "aten.sin now gives wrong results" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    "source, options, cause",
+    [
+        (None, (), "is not a file"),
+        ("def convert(program): ...", ("--mode", "eager"), "has no eager mode"),
+        ("def conver(program): ...", (), "Did you mean 'conver'?"),
+        ("import absent_package", (), "absent_package"),
+        ("def convert(program): return 3", (), "returned int"),
+    ],
+)
+def test_a_bad_converter_gets_a_short_error(tmp_path, source, options, cause):
+    if source:
+        (tmp_path / "mine.py").write_text(source)
+    done = opcov("check", "starter:vit", "--backend", "convert:mine.py", *options, cwd=tmp_path)
+    assert done.returncode == 2
+    assert cause in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+class Pair(torch.nn.Module):
+    def forward(self, ids, mask):
+        return ids * 2, None, mask.sum()
+
+
+def test_other_sizes_keep_to_ranges_and_to_derived_dims():
+    length = torch.export.Dim("length", min=3, max=6)
+    inputs = (torch.arange(5), torch.ones(10)), {}
+    program = export_flat(Pair(), inputs, ({0: length}, {0: 2 * length}))
+    sizes = [[len(tensor) for tensor in args] for args, _ in other_sizes(program, inputs)]
+    assert sizes == [[6, 12], [3, 6]]
+
+
+def test_results_may_be_arrays_without_the_constants_but_not_too_few():
+    program = export_flat(Pair(), ((torch.arange(2), torch.ones(2)), {}))
+    first, constant, last = as_returned(program, [torch.arange(2).numpy(), torch.ones(())])
+    assert (first.tolist(), constant, last.item()) == ([0, 1], None, 1)
+    with pytest.raises(ValueError, match="1 of the program's 2"):
+        as_returned(program, torch.ones(()))
