@@ -59,6 +59,15 @@ def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
             yield backend, mode, "libraries", names
 
 
+def converter_groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
+    """The same programs, of which those that PyTorch exports count."""
+    files = [idioms.write(*pair, folder) for pair in idioms.IDIOMS["eager"].items()]
+    yield "onnx", "export", "idioms", list(map(str, files))
+    for source in ("cases", "programs"):
+        yield "onnx", "export", source, sorted(map(str, (ROOT / "tests" / source).glob("*.py")))
+    yield "onnx", "export", "libraries", " ".join(LIBRARY_MODELS.values()).split()
+
+
 def run_live(backend: BackendSpec, mode: str, dtype: str, targets: list[str]) -> list[list[str]]:
     # The live side may need the model libraries, which only this interpreter has.
     search_path = [*map(_site_packages, (backend.python, sys.executable)), str(ROOT)]
@@ -101,6 +110,7 @@ def main() -> None:
     tallies, models, failing = defaultdict(Counter), set(), set()
     sets = [("float32", *group) for group in groups(folder)]
     sets += [("bfloat16", *group) for _, *group in sets if group[2] in _IN_HALVES]
+    sets += [("float32", *group) for group in converter_groups(folder)]
     for dtype, backend, mode, source, every in sets:
         name = f"{backend}-{mode}-{dtype}-{source}"
         for start in (

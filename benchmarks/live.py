@@ -9,6 +9,7 @@ model as it is. In bfloat16, the yardstick is how far the CPU's own result lies 
 """
 
 import contextlib
+import functools
 import json
 import os
 import runpy
@@ -79,6 +80,8 @@ def run(
         args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
     module.train(mode == "train" or module.training)
     scope: Any = contextlib.nullcontext()
+    if device == "onnx":
+        return through_onnx(module, args, kwargs)
     if mode == "export":
         module = torch.export.export(module, args, kwargs, strict=False).module()
         # Without the checks of metadata that export adds, and with its factories on the device.
@@ -112,6 +115,26 @@ def run(
                     else tensors(call(*given[0], **given[1]))
                 )
             found.append([t.detach().to("cpu").clone() for t in (*values, *module.buffers())])
+    return found
+
+
+def through_onnx(module: Any, args: Any, kwargs: Any) -> list[list[torch.Tensor]]:
+    program = torch.export.export(module, args, kwargs, strict=False)
+    converted = torch.onnx.export(program, dynamo=True, verbose=False)
+    given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    return [list(converted(*given)) for _ in range(2)]
+
+
+def as_onnx_has_them(target: str, seed: int = 1) -> list[list[torch.Tensor]]:
+    """The outputs of two calls on the CPU. Raises for a model that does not export."""
+    torch.export.export(*build(target, seed), strict=False)
+    module, args, kwargs = build(target, seed)
+    found = []
+    for _ in range(2):
+        given = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        with torch.no_grad():
+            leaves = filter(torch.is_tensor, tree_leaves(module(*given[0], **given[1])))
+        found.append([(torch.view_as_real(t) if t.is_complex() else t).clone() for t in leaves])
     return found
 
 
@@ -152,10 +175,12 @@ def error(expected: list[torch.Tensor], observed: list[torch.Tensor]) -> float:
 
 
 def judge(backend: str, mode: str, dtype: torch.dtype, target: str) -> tuple[str, str]:
-    device = "jax" if backend == "torchax" else str(sys.modules[backend].device())
+    device = {"torchax": "jax", "onnx": "onnx"}.get(backend) or str(sys.modules[backend].device())
+    on_cpu = functools.partial(run, mode=mode, device="cpu", dtype=dtype)
+    on_cpu = as_onnx_has_them if backend == "onnx" else on_cpu
     try:
-        expected = run(target, mode, "cpu", dtype)
-        is_random = error(expected[0], run(target, mode, "cpu", dtype, seed=2)[0]) > 0
+        expected = on_cpu(target)
+        is_random = error(expected[0], on_cpu(target, seed=2)[0]) > 0
         limit = RIGHT
         if dtype != torch.float32:
             own = error(run(target, mode, "cpu", torch.float32)[0], expected[0])
@@ -170,13 +195,13 @@ def judge(backend: str, mode: str, dtype: torch.dtype, target: str) -> tuple[str
         is_fresh = error(*observed) > 0 or error(*expected) == 0
         is_finite = all(tensor.isfinite().all() for tensor in observed[0])
         return "right" if is_fresh and is_finite else "differs", "random"
-    calls = 2 if mode == "jit" else 1
+    calls = 2 if mode == "jit" or backend == "onnx" else 1
     worst = max(map(error, expected[:calls], observed[:calls]))
     return "right" if worst <= limit else "differs", f"error {worst:.1e}"
 
 
 def main(backend: str, mode: str, dtype: str, *targets: str) -> None:
-    __import__(backend)
+    __import__("onnxscript.function_libs.torch_lib.ops" if backend == "onnx" else backend)
     if sum(target.startswith("zoo:") for target in targets) > 1:
         __import__("opcov.tracers.zoo.transformers_models")
         __import__("transformers.models.llama.modeling_llama")
