@@ -124,7 +124,8 @@ def matrix_stand_in(matrices: torch.Tensor, random: np.random.Generator) -> torc
     step = torch.finfo(matrices.dtype).eps
 
     def spectrum(values: torch.Tensor) -> torch.Tensor:
-        is_zero = values.abs() <= step * values.abs().amax(-1, keepdim=True)
+        # As `matrix_rank` counts them.
+        is_zero = values.abs() <= step * max(wide.shape[-2:]) * values.abs().amax(-1, keepdim=True)
         return stand_in(values.masked_fill(is_zero, 0), random).unsqueeze(-2)
 
     def basis(length: int) -> torch.Tensor:

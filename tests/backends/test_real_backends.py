@@ -37,7 +37,7 @@ MODELS = {
     ),
     "weakly_typed_result": (
         "return torch.full((4,), 2.0, device=x.device) * x.bfloat16()",
-        {("aten.full", "wrong", "override")},
+        {("aten.full + aten.mul", "wrong", "subgraph")},
     ),
     "slice_as_argument": (
         "return torch.zeros_like(x[0]).copy_(x[1])",
@@ -58,7 +58,7 @@ MODELS = {
     "mask_values": ("return (x + (x < 0) * torch.finfo(x.dtype).min).log_softmax(-1)", READY),
     "full_svd": ("u, s, v = torch.linalg.svd(x); return (u * s) @ v[:3]", READY),
     "bfloat16": ("h = x.bfloat16(); return F.gelu(F.layer_norm(h @ h.t(), (3,)))", READY),
-    "dropout": ("return F.dropout(x, 0.3, True)", READY),
+    "dropout": ("return x + F.dropout(x, 0.3, True)", READY),
     "fixed_random_key": (
         "return torch.empty_like(x).exponential_()",
         {("aten.exponential_", "wrong", "lowering")},

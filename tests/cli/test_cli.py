@@ -26,6 +26,7 @@ def test_version_and_help_load_no_heavy_library():
 
 def test_listings(tmp_path):
     (tmp_path / "jax.py").write_text("raise ImportError('no jaxlib')")
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError")
     broken = {"PYTHONPATH": str(tmp_path), "OPCOV_ENV_DIR": str(tmp_path)}
     lines = dict(line.split(None, 1) for line in opcov("backends", env=broken).stdout.splitlines())
     assert all(f"opcov env create {name}" in lines[name] for name in BUILT_IN)

@@ -63,8 +63,9 @@ def test_a_row_that_a_mask_hides_stays_hidden():
     assert sorted(made_for(mask).sum(1)) == sorted(mask.sum(1))
 
 
-def test_a_matrix_keeps_its_form_and_rank():
-    factor = torch.randn(3, 6, 4).double()
+@pytest.mark.parametrize("seed", range(20))
+def test_a_matrix_keeps_its_form_and_rank(seed):
+    factor = torch.randn(3, 6, 4, generator=torch.Generator().manual_seed(seed)).double()
     made = made_for(factor @ factor.mT, matrix_stand_in)
     assert torch.equal(made, made.mT)
     assert torch.linalg.matrix_rank(made).tolist() == [4] * 3

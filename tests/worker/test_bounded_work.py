@@ -5,11 +5,16 @@ import torch
 import torch.nn.functional as F
 from helpers import cases_of, check, cpu_backend, graph_of, write_model
 
+from opcov.records.jobs import ProbeJob
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.cases.maker import Detail
-from opcov.worker.explain.probes import neighbours
+from opcov.worker.explain.probes import run_probes
 from opcov.worker.judge import reduction
 from opcov.worker.judge.verdicts import check_case
+
+
+def neighbours(case):
+    return [probe for probe in run_probes(cpu_backend(), ProbeJob(case)) if not probe.hostile]
 
 
 def test_a_family_keeps_a_spread_with_its_extremes():

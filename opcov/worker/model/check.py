@@ -127,7 +127,9 @@ class ModelCheck:
             lock_step.run()
             if self._mode.differentiates and not lock_step.findings:
                 lock_step.judge_gradients()
-        found = (each for each in lock_step.findings if self._reaches(rest.log, each))
+        has_strayed = self._live and not rest.lead.sites.keys() <= rest.log.sites.keys()
+        found = (*lock_step.findings, *(lock_step.stale_shapes if has_strayed else ()))
+        found = tuple(each for each in found if self._reaches(rest.log, each))
         if findings := (*self._novel_findings(rest.log), *found):
             return self._whole(first, rest, excused, findings)
         if not all(map(self._can_avoid, self._steps_of(known))):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from opcov.calls.oplog import OpLog
 from opcov.records.names import base_name
 from opcov.worker.judge.rules import JUMPS
 from opcov.worker.model.rounding import jittered
@@ -64,8 +65,12 @@ def unexplained(
     """How many elements of the backend's choice no tie among its own inputs accounts for."""
     if _family(op) in _FACTORISATIONS:
         return 0
-    right, generator = choose(given), torch.Generator().manual_seed(0)
+    with OpLog() as log:
+        right = choose(given)
     odd = {at: _differing(right[at], own) for at, own in chosen.items()}
+    if (free := log.undefined) is not None:
+        odd = {at: mask & ~free if mask.shape == free.shape else mask for at, mask in odd.items()}
+    generator = torch.Generator().manual_seed(0)
     for _ in range(_TRIES):
         if not any(mask.any() for mask in odd.values()):
             break

@@ -109,6 +109,8 @@ def compare(
     for grade in grades:
         if those := tuple(each for each in found if each.grade == grade):
             return Comparison(grade, f"{those[0].key} {those[0].text}", those, errors)
+    if not expected:
+        return Comparison("undecided", "it gives no tensor that can be compared", (), errors)
     if not any(each.is_telling for each in found):
         text = "all that it gives on the CPU is empty, zero or NaN, which a wrong run gives too"
         return Comparison("undecided", text, (), errors)

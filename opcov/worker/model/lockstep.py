@@ -40,6 +40,8 @@ class LockStep:
         self.imprecise: set[int] = set()
         # Steps that fail on the tensors that earlier calls left, and not on fresh ones.
         self.suspects: list[int] = []
+        # Calls that reshape a tensor and leave its `.shape` as it was. Only Python can read that.
+        self.stale_shapes: list[Finding] = []
         self._lowerings: dict[int, Lowering] = {}
         self._backend = backend
         self._graph = graph
@@ -144,6 +146,10 @@ class LockStep:
                 self._send(slot)
             return False
         self._adopt(index, step, found)
+        for slot in step.reshapes:
+            if (own := list(self._device[slot].shape)) != (due := list(self._mirror[slot].shape)):
+                cause = Cause(self._lowerings[index], "wrong", f"`.shape` is then {own}, not {due}")
+                self.stale_shapes.append(Finding(cause, call.op, step.site))
         if step.views or step.reshapes:
             return True
         # Every call in half floats is judged loosely, which a trial's yardstick allows for.
