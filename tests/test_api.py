@@ -89,6 +89,7 @@ def files_under(folder):
     return [Path(at, name) for at, _, names in walk if "__pycache__" not in at for name in names]
 
 
+@pytest.mark.long
 def test_the_notebook_runs_with_torchax_enabled():
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
     nbclient.NotebookClient(notebook, timeout=300).execute()

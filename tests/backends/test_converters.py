@@ -124,6 +124,7 @@ def test_a_users_converter_is_blamed_for_an_op_a_fusion_and_a_fixed_size(tmp_pat
     assert rows["stateful"]["status"] == "ready"
 
 
+@pytest.mark.long
 def test_a_baseline_fails_after_an_edit_to_the_converter(tmp_path):
     source = (
         "def run(program):\n    module = program.module()\n    return lambda *xs: module(*xs)\n"

@@ -10,6 +10,8 @@ PROGRAM = """
 import hashlib, json, sys
 import jax, numpy as np
 from jax._src.interpreters import mlir
+import pytest
+
 from opcov.backends import jax_speed
 
 jax.__version__ = sys.argv[1] or jax.__version__
@@ -31,6 +33,7 @@ def run(version="", programs=105, **variables):
     return json.loads(subprocess.check_output(command, env=os.environ | variables))
 
 
+@pytest.mark.long
 def test_programs_and_results_are_the_same_without_it():
     is_patched, digest = run()
     assert is_patched

@@ -23,12 +23,17 @@ def on(backend, *values, **options):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     class Runs(dict):
-        def __missing__(self, backend):
-            others = ["--backend", "device:cpu"] * (backend == "torchax")
-            files = sorted({CASES / e["file"] for e in ENTRIES if e["backend"] == backend})
-            out = tmp_path_factory.mktemp("out")
-            self[backend] = check(out, *files, "--backend", backend, *others, guides=True)
-            return self[backend]
+        """By backend for `eager`, and by backend and mode for any."""
+
+        def __missing__(self, key):
+            if isinstance(key, str):
+                return self[key, "eager"]
+            backend, mode = key
+            files = sorted({CASES / e["file"] for e in ENTRIES if (e["backend"], e["mode"]) == key})
+            options = ["--backend", backend, "--mode", mode]
+            options += ["--backend", "device:cpu"] * (key == ("torchax", "eager"))
+            self[key] = check(tmp_path_factory.mktemp("out"), *files, *options, guides=True)
+            return self[key]
 
     return Runs()
 
@@ -37,8 +42,8 @@ def runs(tmp_path_factory):
     "entry", [on(e["backend"], e, id=f"{e['file']}-{e['backend']}-{e['mode']}") for e in ENTRIES]
 )
 def test_verdict_and_blame(runs, entry):
-    backend = entry["backend"]
-    row = runs[backend]["by_key"][entry["file"].removesuffix(".py"), backend, entry["mode"]]
+    backend, mode = entry["backend"], entry["mode"]
+    row = runs[backend, mode]["by_key"][entry["file"].removesuffix(".py"), backend, mode]
     assert row["whole_model"] == "passed"
     if entry["expect"] in ("ok", "fallback"):
         assert row["status"] == "ready"
@@ -56,12 +61,15 @@ def test_the_cpu_control_passes_everything(runs):
     run = runs["torchax"]
     assert {v["verdict"] for v in run["verdicts"] if v["backend"] == "device:cpu"} == {"ok"}
     rows = [row for row in run["models"] if row["backend"] == "device:cpu"]
-    others = [(row["model"], row["mode"]) for row in rows if row["status"] != "ready"]
-    assert others == [("early_exit_net", "export")]
+    assert {row["status"] for row in rows} == {"ready"}
 
 
-def test_a_model_that_does_not_export_says_why(runs):
-    row = runs["torchax"]["by_key"]["early_exit_net", "torchax", "export"]
+@pytest.mark.long
+def test_the_cpu_control_passes_all_that_exports_and_says_why_one_does_not(tmp_path):
+    files = sorted({CASES / e["file"] for e in ENTRIES})
+    rows = check(tmp_path, *files, "--backend", "device:cpu", "--mode", "export")["models"]
+    (row,) = (row for row in rows if row["status"] != "ready")
+    assert row["model"] == "early_exit_net"
     assert (row["status"], row["whole_model"]) == ("untraced", "not_run")
     assert "torch.export failed" in row["reason"]
 
@@ -131,6 +139,7 @@ def test_a_missing_in_place_op_gets_its_twin_and_the_place_to_register_it(runs):
     assert "**On `device:cpu`** these calls are: ok" in guide
 
 
+@pytest.mark.long
 def test_a_repro_and_its_test_turn_green_with_the_fix(runs, torchax_checkout, monkeypatch):
     run = runs["torchax"]
     repro = next((run["folder"] / "repro").glob("torchax_aten_exp_*.py"))

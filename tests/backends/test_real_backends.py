@@ -116,6 +116,7 @@ def test_faults_between_calls_fail_the_whole_model_check(run):
     assert failed == {"copy_that_is_not_made", "stale_shape", "weakly_typed_result"}
 
 
+@pytest.mark.long
 def test_narrowing_names_its_cure_and_the_cure_works(run, files, tmp_path):
     (blocker,) = run["by_key"]["timestamps", "torchax", "eager"]["blockers"]
     assert "--x64" in blocker["detail"]
@@ -155,6 +156,7 @@ def test_one_missing_op_does_not_hide_the_next_inside_a_composite(torchax_checko
     assert blockers(run["models"][0]) == missing
 
 
+@pytest.mark.long
 def test_a_lossy_transfer_is_one_blocker_and_not_one_for_each_call(tmp_path):
     body = "z = torch.complex(x.double(), x.double().cos())\nreturn (z.repeat(2, 1) * z[0]).imag"
     options = ("--backend", "torch_xla", "--mode", "eager", "--no-whole-model")

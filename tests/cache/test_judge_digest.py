@@ -3,12 +3,14 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from helpers import ROOT
 
 import opcov
 from opcov.worker.sources import judge
 
 
+@pytest.mark.long
 def test_an_edit_to_any_file_of_the_judge_changes_its_digest(tmp_path, monkeypatch):
     ignored = shutil.ignore_patterns("__pycache__", "*.gz", "*.xz")
     copy = Path(shutil.copytree(ROOT / "opcov", tmp_path / "opcov", ignore=ignored))

@@ -77,6 +77,7 @@ def test_what_files_do_not_show_is_never_assumed(source, fields):
     assert Memo(*SPEC).recall() is None
 
 
+@pytest.mark.long
 def test_a_real_backend_is_kept_and_checked_before_any_job(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     (scratch := tmp_path / "scratch").mkdir()

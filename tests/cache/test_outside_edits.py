@@ -56,6 +56,7 @@ def edit_unseen(file, old="1", new="2"):
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.long
 def test_torchax_after_edits_to_jax_and_under_patches(tmp_path):
     model = write_model(tmp_path, "model", "return x.tanh()")
     assert opcov("trace", model, "--mode", "eager", "--out", tmp_path / "traces").returncode == 0

@@ -100,6 +100,7 @@ def test_a_plain_script(tmp_path, system):
             assert (system, row["status"]) == ("as it is", "ready")
 
 
+@pytest.mark.long
 def test_a_hugging_face_trainer(tmp_path):
     earlier = ("out/checkpoint-900/model.safetensors", "final/model.safetensors")
     printed = run(tmp_path / "work", TRAINER, (*earlier, "final/config.json"))

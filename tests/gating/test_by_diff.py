@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from helpers import check, opcov, write_model
 
 # The op, the kind of regression, and the edit.
@@ -112,6 +113,7 @@ def test_each_kind_of_bad_edit_fails_with_its_op_and_line(torchax_checkout):
     assert repro.returncode == 1 and b"AssertionError" in repro.stderr
 
 
+@pytest.mark.long
 def test_a_fix_and_a_rewrite_pass(tmp_path, torchax_checkout):
     model = write_model(tmp_path, "rounds", "return (x * 3).round_()")
     check(tmp_path / "last", model, "--mode", "eager", "--no-whole-model", guides=True)

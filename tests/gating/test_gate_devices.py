@@ -40,6 +40,7 @@ def test_the_base_and_the_work_tree_take_turns(tmp_path, torchax_checkout, devic
     assert (tmp_path / "device").read_text().count("opened") > 2
 
 
+@pytest.mark.long
 def test_two_builds_take_turns(tmp_path, device):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {sys.executable} "$@"\n')

@@ -1,7 +1,6 @@
 """`opcov gate --base` on the example plug-in, a backend of one file that opcov does not know."""
 
 import json
-import time
 
 import pytest
 from helpers import ROOT, opcov
@@ -34,9 +33,9 @@ def gate():
     spec = BackendSpec("numpy", "numpy", "numpy_backend:NumpyAdapter", python)
     with session(spec, None, Settings(), Resources()) as started:
 
-        def run(old, new, **options):
+        def run(old, new):
             trees = ({FILE: text.encode()} for text in (SOURCE, SOURCE.replace(old, new, 1)))
-            ByDiff(started, Change("main", "", *trees), repros=False, **options).compare(
+            ByDiff(started, Change("main", "", *trees), repros=False).compare(
                 result := GateResult()
             )
             return result
@@ -44,6 +43,7 @@ def gate():
         yield run
 
 
+@pytest.mark.long
 def test_a_bad_edit_fails_with_its_op_and_line(gate):
     (found,) = gate("np.maximum(x, 0)", "np.minimum(x, 0)").regressions
     assert (found.op, found.kind) == ("aten.relu", "wrong")
@@ -55,17 +55,24 @@ def test_a_change_that_stops_it_from_importing_fails(gate):
     assert (found.op, found.source) == ("import numpy", f"{FILE}:{line_of('def start')}")
 
 
-def test_a_budget_that_cuts_the_plan_short_is_inconclusive(gate):
-    result = gate("np.maximum(x, 0)", "np.maximum(0, x)", deadline=time.time())
-    assert result.answer == "inconclusive" and "budget" in {gap.kind for gap in result.gaps}
+def from_the_command_line(folder, edited, *options):
+    commit(folder / "checkout", {FILE: SOURCE})
+    write(folder, INSTALLED | {f"checkout/{FILE}": edited})
+    env = {"PYTHONPATH": str(folder)}
+    return opcov("gate", "--base", "main", *options, cwd=folder / "checkout", env=env)
 
 
+def test_a_budget_that_cuts_the_plan_short_is_inconclusive(tmp_path):
+    edited = SOURCE.replace("np.maximum(x, 0)", "np.maximum(0, x)")
+    done = from_the_command_line(tmp_path, edited, "--budget", 1)
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert "--budget" in done.stdout
+
+
+@pytest.mark.long
 def test_code_that_nothing_runs_is_status_3(tmp_path):
-    commit(tmp_path / "checkout", {FILE: SOURCE})
     edited = SOURCE + "def unused(x): return x\n"
-    write(tmp_path, INSTALLED | {f"checkout/{FILE}": edited})
-    env = {"PYTHONPATH": str(tmp_path)}
-    done = opcov("gate", "--base", "main", "--json", cwd=tmp_path / "checkout", env=env)
+    done = from_the_command_line(tmp_path, edited, "--json")
     assert done.returncode == 3, done.stdout + done.stderr
     found, line = json.loads(done.stdout), edited.count("\n")
     assert (found["result"], found["passed"], found["ops"]) == ("inconclusive", False, [])

@@ -114,6 +114,7 @@ def test_traces_baselines_and_gate_reports_hold_no_mark(model, tmp_path):
     assert leaks(shared) == {}
 
 
+@pytest.mark.long
 def test_a_fault_that_needs_the_exact_values_blocks_and_its_repro_lies_apart(tmp_path):
     (tmp_path / "negating.py").write_text(NEGATING)
     (tmp_path / "one_bad_id.py").write_text(PATCH)

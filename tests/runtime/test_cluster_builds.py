@@ -47,6 +47,7 @@ def address(edited, tmp_path, unused_port):
             process.wait()
 
 
+@pytest.mark.long
 def test_a_node_with_another_build_is_refused(address, edited, tmp_path):
     model = write_model(tmp_path, "model", "return x.relu()")
     assert opcov("trace", model, "--mode", "eager", "--out", tmp_path / "traces").returncode == 0

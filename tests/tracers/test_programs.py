@@ -53,6 +53,7 @@ def run(folder, *options, arguments=()):
     return json.loads(done.stdout)
 
 
+@pytest.mark.long
 def test_an_endless_training_script_is_checked_to_its_last_line(tmp_path):
     (tmp_path / "kept.pt").write_text("the user's")
     printed = run(tmp_path)

@@ -111,6 +111,7 @@ def test_every_entry_is_traced_or_has_a_cause_and_a_way_out(run, checkout):
         ("hangs", "group", "canary_models"),
     ],
 )
+@pytest.mark.long
 def test_what_was_done_is_recorded(run, model, column, words):
     assert words in run["ledger"][model][column]
 
@@ -140,6 +141,7 @@ def test_a_detector_trains_on_the_labels_of_the_suites_own_step():
     assert "torch.nn.functional.smooth_l1_loss" in losses["train"] - losses["eager"]
 
 
+@pytest.mark.long
 def test_bundled_models_on_torchax(tmp_path):
     run = check(
         tmp_path,
