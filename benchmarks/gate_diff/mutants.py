@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from combining import Edit
+
 FILES = ("torchax/ops/jaten.py", "torchax/ops/jtorch.py")
 KINDS = ("value", "dtype", "edge", "gradient", "tracing")
 # These need what no sample of OpInfo has in float32.
@@ -78,7 +80,10 @@ _PROLOGUES = {
 }
 # Of the mutants that the gate does not fail, those that no valid call can tell from torchax 0.0.13.
 # The reasons are model-labelled, from its source.
-EQUIVALENT: dict[str, str] = {}
+EQUIVALENT = {
+    "_aten_expm1": "beyond 1e9 either way, expm1 is infinite or -1 with and without the clip",
+    "_aten_embedding_renorm_": "it could not be traced before either",
+}
 
 
 @dataclass(frozen=True)
@@ -93,18 +98,10 @@ class Mutant:
     last: int
     source: str
 
-
-def applied(tree: dict[str, bytes], some: list[Mutant]) -> tuple[dict[str, bytes], list[range]]:
-    """The tree with them all, and the lines that each then has."""
-    files = {file: tree[file].decode().split("\n") for file in FILES}
-    shifts, places = dict.fromkeys(FILES, 0), {}
-    for each in sorted(some, key=lambda each: each.first):
-        first, lines = each.first + shifts[each.file], each.source.split("\n")
-        files[each.file][first - 1 : each.last + shifts[each.file]] = lines
-        shifts[each.file] += len(lines) - (each.last - each.first + 1)
-        places[each] = range(first, first + len(lines))
-    edited = {file: "\n".join(lines).encode() for file, lines in files.items()}
-    return tree | edited, [places[each] for each in some]
+    @property
+    def edit(self) -> Edit:
+        lines = tuple(self.source.encode().split(b"\n"))
+        return Edit(self.function, self.file, self.first - 1, self.last, lines)
 
 
 def draw(tree: dict[str, bytes], seed: int) -> list[Mutant]:

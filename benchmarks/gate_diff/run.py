@@ -25,6 +25,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ import mutants
 import outside
 import rare_inputs
 import rewrites
+from combining import Edit, Tree, applied, in_groups
 
 from opcov.errors import OpcovError
 from opcov.gate.by_diff.change import Change
@@ -47,7 +49,6 @@ from opcov.runtime.environments import resolve_backend
 from opcov.runtime.resources import Resources
 
 SEED = 14
-Tree = dict[str, bytes]
 Row = dict[str, Any]
 # The names of some trials, and the function that gives their rows.
 Trials = Iterator[tuple[list[str], Callable[[], list[Row]]]]
@@ -88,7 +89,7 @@ def mutant_trials(on: Session, options: Any) -> Trials:
     drawn = [mutants.Mutant(**row) for row in json.loads(path.read_text())][: options.count]
 
     def trial(some: list[mutants.Mutant]) -> list[Row]:
-        after, places = mutants.applied(tree, some)
+        after, places = applied(tree, [each.edit for each in some])
         result, rows = gate(on, tree, after), []
         for each, lines in zip(some, places, strict=True):
 
@@ -113,23 +114,57 @@ def mutant_trials(on: Session, options: Any) -> Trials:
 
 
 def edit_trials(faults: dict[str, list[tuple[str, str, str]]], on: Session, options: Any) -> Trials:
-    def trial(file: str, old: str, new: str) -> list[Row]:
-        source = tree[file].decode()
-        first = source[: source.index(old)].count("\n") + 1
-        result = gate(on, tree, tree | {file: source.replace(old, new, 1).encode()})
-        # A statement is named by its first line that differs.
-        lines = range(first - 1, first + new.count("\n") + 2)
-        return [row_of(result, named=any(is_at(r.source, file, lines) for r in result.regressions))]
+    """With --together, a fault that a change of several does not name is tried again alone."""
 
-    tree, edits = installed(), [(file, *each) for file, own in faults.items() for each in own]
-    for file, name, old, new in _sample(edits, options):
-        yield [name], partial(trial, file, old, new)
+    def trial(some: list[Edit]) -> list[Row]:
+        after, places = applied(tree, some)
+        result, rows = gate(on, tree, after), []
+        for each, lines in zip(some, places, strict=True):
+            own = [found for found in result.regressions if is_at(found.source, each.file, lines)]
+            if not some[1:]:
+                rows.append(row_of(result, named=bool(own)))
+            else:
+                named = row_of(GateResult(own, tested=result.tested), named=True, among=len(some))
+                rows += [named] if own else trial([each])
+        return rows
+
+    tree = installed()
+    edits = [
+        Edit.of(name, tree, file, tree[file].replace(old.encode(), new.encode(), 1))
+        for file, own in faults.items()
+        for name, old, new in own
+    ]
+    for some in in_groups(_sample(edits, options), options.together):
+        yield [each.name for each in some], partial(trial, some)
 
 
 def rewrite_trials(on: Session, options: Any) -> Trials:
+    """With --together, what the gate places at none of the rewrites counts against them all."""
+
+    def trial(some: list[Edit]) -> list[Row]:
+        after, places = applied(tree, some)
+        result = gate(on, tree, after)
+
+        def concerns(source: str | None, own: range) -> bool:
+            at = [lines for lines in places if is_at(source, rewrites.FILE, lines)]
+            return own in at or not at
+
+        return [
+            row_of(
+                replace(
+                    result,
+                    regressions=[r for r in result.regressions if concerns(r.source, own)],
+                    gaps=[gap for gap in result.gaps if concerns(gap.source, own)],
+                )
+            )
+            for own in places
+        ]
+
     tree = installed()
-    for name, content in _sample(list(rewrites.draw(tree, SEED).items()), options):
-        yield [name], lambda c=content: [row_of(gate(on, tree, tree | {rewrites.FILE: c}))]
+    drawn = rewrites.draw(tree, SEED).items()
+    edits = [Edit.of(name, tree, rewrites.FILE, content) for name, content in drawn]
+    for some in in_groups(_sample(edits, options), options.together):
+        yield [each.name for each in some], partial(trial, some)
 
 
 def commit_trials(is_undone: bool, on: Session, options: Any) -> Trials:
@@ -180,7 +215,7 @@ def main() -> None:
     parser.add_argument("log", type=Path)
     parser.add_argument("checkout", type=Path, nargs="?")
     parser.add_argument("--count", type=int, help="only the first so many")
-    parser.add_argument("--together", type=int, default=1, help="mutants in one change")
+    parser.add_argument("--together", type=int, default=1, help="edits in one change")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="then begin no more")
     options, began = parser.parse_args(), time.monotonic()

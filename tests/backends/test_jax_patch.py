@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 # It builds more programs than one context serves.
 PROGRAM = """
 import hashlib, json, sys
