@@ -72,12 +72,19 @@ MODELS = {
         "return torch.fft.irfft(torch.fft.rfft(self.fc(x)) * self.gain, 16)",
         None,
     ),
+    "in_a_thread": (
+        "from concurrent.futures import ThreadPoolExecutor; Model.pool = ThreadPoolExecutor",
+        "with self.pool(1) as pool:\n"
+        "    return pool.submit(lambda: self.fc(x).detach().float()).result()",
+        "bfloat16",
+    ),
     "fused": ("", "return F.gelu(self.fc(x)).sin()", "float32"),
 }
 RUNS = {
     ("torchax", "eager"): "deep skipped zeros samples eight_bits half_reached spare_layer dies",
     ("torchax", "jit"): "filled_once",
     ("torchax", "train"): "spectral",
+    ("torch_xla", "eager"): "in_a_thread",
     ("torch_xla", "jit"): "samples samples_wrongly positions",
 }
 
@@ -111,6 +118,7 @@ def rows(tmp_path_factory):
         ("samples", "torchax", "eager", "ready"),
         ("eight_bits", "torchax", "eager", "ready"),
         ("spectral", "torchax", "train", "ready"),
+        pytest.param("in_a_thread", "torch_xla", "eager", "ready", marks=pytest.mark.long),
         ("samples", "torch_xla", "jit", "ready"),
         ("samples_wrongly", "torch_xla", "jit", "blocked"),
     ],

@@ -39,6 +39,7 @@ class Taps:
         self._paths: list[tuple[str, int, int]] = []
         self._turns = Counter[tuple[str, int]]()
         self.sizes: dict[str, list[int]] = defaultdict(list)
+        self.dtypes: set[torch.dtype] = set()
         self.count_calls: Callable[[], int] = int
         self.run = 0
         self.is_open = self.is_busy = False
@@ -83,6 +84,7 @@ class Taps:
         with self._busy():
             if self.layers is None:
                 self.sizes[path].append(sum(tensor.numel() for tensor in _floats(output)))
+                self.dtypes.update(tensor.dtype for tensor in _floats(output))
                 return
             for position, tensor in enumerate(_floats(output)):
                 self._paths.append((path, position, self.count_calls()))

@@ -58,10 +58,11 @@ class Observed:
     values: Values = field(default_factory=dict)
     error: BaseException | None = None
     # On the CPU: the outputs that have a gradient, the state that the program changes, the size of
-    # each layer's output each time, and the classes among its inputs and results.
+    # each layer's output each time, their dtypes, and the classes among its inputs and results.
     tracked: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
     layer_sizes: Mapping[str, list[int]] = field(default_factory=dict)
+    layer_dtypes: set[torch.dtype] = field(default_factory=set)
     uncarried: str | None = None
     # For each tapped layer, how much of the log's sequence came before its end.
     marks: dict[Key, int] = field(default_factory=dict)
@@ -99,7 +100,9 @@ class Runner:
         is_first = twist == Twist() and not noise
         taps = Taps(None if is_first else twist.layers, twist.calls, followed)
         watcher = Watcher(twist.steering, cues, taps, self.foreign, self.mode.differentiates)
-        observed = Observed(watcher.log, watcher.cues, layer_sizes=taps.sizes)
+        observed = Observed(
+            watcher.log, watcher.cues, layer_sizes=taps.sizes, layer_dtypes=taps.dtypes
+        )
         bind = by_backward if self.mode.differentiates else by_call
         with (
             self._fresh(twist, runs, taps, None) as (module, inputs),

@@ -35,7 +35,7 @@ from opcov.worker.model.running import Observed, Runner, Twist
 from opcov.worker.model.subject import Unavailable
 from opcov.worker.model.values import Key, Values
 from opcov.worker.model.watching import Cues, Log
-from opcov.worker.trial import is_inexact
+from opcov.worker.trial import HALVES, is_inexact
 
 # Calls over which noise that never changes is no accident.
 _PATIENT_RUNS = 12
@@ -112,7 +112,9 @@ class Trials:
         if first.changed and not self._mode.differentiates:
             # Only a second call shows whether it reads the state that the first one left.
             self._runs = max(self._runs, 2)
-        step = max((torch.finfo(dtype).eps for dtype in first.log.halves), default=SINGLE_STEP)
+        # No watcher sees the calls of another thread, but its layers still show their dtypes.
+        halves = first.log.halves | first.layer_dtypes.intersection(HALVES)
+        step = max((torch.finfo(dtype).eps for dtype in halves), default=SINGLE_STEP)
         self.precision = Precision(step, any_width, runner.routes.adapter.narrows)
         self._layers = layers.affordable(first.layer_sizes, by_depth=True)
         self._latest: tuple[object, Yardstick] | None = None
