@@ -30,6 +30,9 @@ class Locator:
 
     def blame(self, plan: Plan, runs: Sequence[CaseRun]) -> None:
         """Settle the plan, unless its regressions are those of another op that changed."""
+        if not plan.op.keys:
+            # Another plan may have shown its statements wrong since.
+            self.settle(plan)
         suspects = sorted((r for r in runs if r.is_regression and not r.is_blamed), key=plainness)
         while suspects and not plan.is_settled:
             firsts = list({run.kind: run for run in suspects[::-1]}.values())
@@ -63,6 +66,16 @@ class Locator:
         is_named = all(not spans_of(run).isdisjoint(self.suspected) for run in stretches)
         count = sum(run.op not in self._changed for run in found)
         plan.is_settled = count >= _MANY or (is_named and bool(count or (own and self.suspected)))
+
+    def settle_by_modules(self, elsewhere: Sequence[Statement]) -> None:
+        """Code that fails a module need not be shown wrong again in each op that shares it."""
+        shown = {each for each in elsewhere if not spans_of([each]).isdisjoint(self.suspected)}
+        for plan in self._plans:
+            op = plan.op
+            if not op.keys:
+                self.settle(plan)
+            elif op.share < 1 and op.statements and not op.is_named:
+                plan.is_settled = shown.issuperset(op.statements)
 
     def _take(self, plan: Plan, run: CaseRun, seen: Seen | None) -> None:
         run.is_blamed = True

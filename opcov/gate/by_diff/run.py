@@ -178,8 +178,7 @@ class ByDiff:
             )
         result.gaps += gaps + found.gaps
         runner.executed |= found.executed
-        for plan in (plan for plan in runner.plans if not plan.op.keys):
-            runner.locator.settle(plan)
+        runner.locator.settle_by_modules(affected.elsewhere)
         return found.comparisons, found.count
 
     def _run_plans(self, runner: Runner) -> None:
