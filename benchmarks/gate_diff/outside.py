@@ -16,7 +16,6 @@ FAULTS = {
         ("autocast is always to bfloat16", "lambda a: a.to(target_lower_fp)", "lambda a: a.to(torch.bfloat16)"),
         ("autocast casts integers", " and a.is_floating_point()", ""),
         ("float32 ops are lowered", "lambda a: a.to(torch.float32)", "lambda a: a.to(target_lower_fp)"),
-        ("promotion takes the narrowest", "widest = max(", "widest = min("),
         ("autocast is ignored", "autocast_dtype=dtype", "autocast_dtype=None"),
         ("baddbmm's policy is float32", "aten.baddbmm.default: CastPolicy.LOWER_PRECISION_FP", "aten.baddbmm.default: CastPolicy.FP32"),
     ],

@@ -80,6 +80,14 @@ def leaving_autocast(adapter: Adapter) -> Pair:
     return _both(adapter, function)
 
 
+def moving_what_requires_grad(adapter: Adapter) -> Pair:
+    with torch.enable_grad():
+        moved = [adapter.upload(torch.ones(2)), torch.ones(2, requires_grad=True)]
+        with adapter.running():
+            moved[1] = moved[1].to(adapter.device.type)
+    return [each.requires_grad for each in moved], [False, True]
+
+
 def seeding(adapter: Adapter) -> Pair:
     """A seed repeats its draws, and no two other draws are equal."""
     x, draws = adapter.upload(torch.zeros(64)), []

@@ -100,12 +100,38 @@ def compiling_and_updating_weights(adapter: Adapter) -> Pair:
     return adapter.to_host(found), (module(x).detach(), 2 * module(x).detach())
 
 
+def compiling_tied_weights(adapter: Adapter) -> Pair:
+    """They are tied after the move, which would part them."""
+    module, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), torch.randn(2, 4)
+    moved, given = _moved(adapter, module), adapter.upload(x)
+    with adapter.running(), torch.no_grad():
+        moved[1].weight = moved[0].weight
+        found = _part(adapter, "interop").JittableModule(moved)(given)
+    module[1].weight = module[0].weight
+    return adapter.to_host(found), module(x).detach()
+
+
 def extract_jax(adapter: Adapter) -> Pair:
     module, x = _Scaled(), torch.randn(2, 4)
     states, function = adapter.package.extract_jax(module)
     given, doubled = (jax.numpy.asarray(x.numpy()),), jax.tree.map(lambda a: 2 * a, states)
     found = function(states, given, {"scale": 3.0}), jax.jit(function)(doubled, given)
     return _from_jax(found), (module(x, 3.0).detach(), 2 * module(x).detach())
+
+
+def exporting_a_write_to_a_buffer(adapter: Adapter) -> Pair:
+    """The function gives the program's results, and nothing else."""
+
+    class Counting(_Scaled):
+        def forward(self, x: torch.Tensor, scale: Any = 1.0) -> torch.Tensor:
+            self.shift.add_(1)
+            return super().forward(x)
+
+    module, x = Counting(), torch.randn(2, 4)
+    program = torch.export.export(copy.deepcopy(module), (x,))
+    weights, function = _part(adapter, "export").exported_program_to_jax(program)
+    found = function(weights, [jax.numpy.asarray(x.numpy())])
+    return _from_jax(list(found)), [module(x).detach()]
 
 
 def exported_program_to_stablehlo(adapter: Adapter) -> Pair:

@@ -124,6 +124,11 @@ def nested_results(x: Tensor) -> dict[str, Any]:
     return {"sum": x.sum(), "pair": (x.sin(), [x.cos(), x > 0])}
 
 
+@_in("eager", "jit", "export")
+def passes_keywords(x: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.add(x, x.sin(), alpha=3), nn.functional.gelu(x * 3, approximate="tanh")
+
+
 @_in("eager", "jit")
 def writes_through_a_slice(x: Tensor) -> tuple[Tensor, Tensor]:
     y = x * 2
@@ -169,6 +174,12 @@ def reads_the_form_of_a_slice(x: Tensor) -> Tensor:
     part = x[1:5][:, :3]
     size = part.shape[0] + 10 * part.shape[1] + 100 * part.ndim + 1000 * part.dim()
     return torch.full([2], float(size), device=part.device, dtype=part.dtype) + part.sum()
+
+
+@_in("eager", "jit")
+def reads_the_dtype_of_a_slice(x: Tensor) -> list[Tensor]:
+    parts = (x.bfloat16()[1:3], (x > 0)[:, 2:], (x * 9).to(torch.int16)[1:][:2])
+    return [x + part.dtype.itemsize + 10 * part.dtype.is_floating_point for part in parts]
 
 
 @_in("eager", "jit")
@@ -223,9 +234,9 @@ def constructs(x: Tensor) -> list[Tensor]:
 
 @_in("eager")
 def goes_to_the_cpu_and_back(x: Tensor) -> list[Tensor]:
-    listed = torch.tensor(x.sum(0).tolist())
+    listed, half = torch.tensor(x.sum(0).tolist()), x.to("cpu", torch.float16)
     return [
         x.cpu().sin().to(x.device),
-        x.to("cpu", torch.float16).float().to(x.device),
+        half.float().to(x.device) + half.dtype.itemsize,
         listed.to(x.device) + x.sum().item(),
     ]
