@@ -16,6 +16,7 @@ import argparse
 import importlib.util
 import io
 import json
+import math
 import os
 import random
 import subprocess
@@ -60,9 +61,11 @@ def installed() -> Tree:
     return {str(file.relative_to(package.parent)): file.read_bytes() for file in files}
 
 
-def gate(on: Session, before: Tree, after: Tree, repros: bool = False) -> GateResult:
-    result = GateResult()
-    ByDiff(on, Change("base", "", before, after), repros=repros, credits=False).compare(result)
+def gate(
+    on: Session, before: Tree, after: Tree, repros: bool = False, budget: float = math.inf
+) -> GateResult:
+    result, change = GateResult(), Change("base", "", before, after)
+    ByDiff(on, change, time.time() + budget, repros, credits=False).compare(result)
     return result
 
 
@@ -114,11 +117,14 @@ def mutant_trials(on: Session, options: Any) -> Trials:
 
 
 def edit_trials(faults: dict[str, list[tuple[str, str, str]]], on: Session, options: Any) -> Trials:
-    """With --together, a fault that a change of several does not name is tried again alone."""
+    """With --together, a fault that a change of several does not name is tried again alone.
+
+    One fault may keep another from running, so such a change is not searched for long.
+    """
 
     def trial(some: list[Edit]) -> list[Row]:
         after, places = applied(tree, some)
-        result, rows = gate(on, tree, after), []
+        result, rows = gate(on, tree, after, budget=75 if some[1:] else math.inf), []
         for each, lines in zip(some, places, strict=True):
             own = [found for found in result.regressions if is_at(found.source, each.file, lines)]
             if not some[1:]:
