@@ -63,9 +63,17 @@ class Locator:
         stretches = [
             run for run in (*self._diff.runs, *([s] for s in self._diff.scars)) if own & {*run}
         ]
-        is_named = all(not spans_of(run).isdisjoint(self.suspected) for run in stretches)
+        # A row of a table runs in no case, and shows in the op that it names.
+        named = (run for each in self._plans if each.op.is_named for run in each.runs)
+        sources = {run.source for run in named if run.is_regression}
+        is_named = all(
+            not spans_of(run).isdisjoint(self.suspected)
+            or any(f"{each.file}:{each.line}" in sources for each in run)
+            for run in stretches
+        )
         count = sum(run.op not in self._changed for run in found)
-        plan.is_settled = count >= _MANY or (is_named and bool(count or (own and self.suspected)))
+        is_shown = bool(count or (own and (self.suspected or sources)))
+        plan.is_settled = count >= _MANY or (is_named and is_shown)
 
     def settle_by_modules(self, elsewhere: Sequence[Statement]) -> None:
         """Code that fails a module need not be shown wrong again in each op that shares it."""
