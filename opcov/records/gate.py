@@ -36,6 +36,10 @@ class On:
     # After this time of day the job is not begun, and its result is None.
     deadline: float = float("inf")
 
+    @property
+    def patience(self) -> float:
+        return getattr(self.job, "patience", float("inf"))
+
 
 @dataclass(frozen=True)
 class StartJob:
@@ -134,6 +138,11 @@ class ExamineJob:
     # The code whose execution is to be reported, and the build's folder if it has one.
     watched: frozenset[Span] = frozenset()
     root: str = ""
+
+    @property
+    def patience(self) -> float:
+        """A hostile value may be a loop's bound. A hang that is blamed gets the whole limit."""
+        return 10 if self.case.hostile and self.how != "blame" else float("inf")
 
 
 @dataclass(frozen=True)

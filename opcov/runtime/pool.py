@@ -1,6 +1,7 @@
 """Running jobs in workers that may crash, hang or outgrow their memory."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -335,7 +336,8 @@ class Pool:
             return False, None
         worker.weighed_at = time.monotonic()
         latest = worker.notes[-1] if worker.notes else None
-        seconds = getattr(latest, "patience", None) or self.limits.seconds
+        usual = min(self.limits.seconds, getattr(worker.batch[0], "patience", math.inf))
+        seconds = getattr(latest, "patience", None) or usual
         if worker.memory() > self.limits.memory_bytes:
             limit = self.limits.memory_bytes / 2**30
             lost = Lost("memory", f"went over the memory limit of {limit:.1f} GiB")

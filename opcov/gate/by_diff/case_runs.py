@@ -44,6 +44,12 @@ class CaseRun(Comparison):
         return self.after is not None and self.after.outcome in RIGHT
 
     @property
+    def hangs_anyway(self) -> bool:
+        """A hostile value that hangs both builds is an old fault, and no lack of time."""
+        outcomes = {verdict and verdict.outcome for verdict in (self.before, self.after)}
+        return bool(self.case.hostile) and outcomes == {"timeout"}
+
+    @property
     def needs_base(self) -> bool:
         """Whether the head falls short, and the base has yet to say if that is new."""
         falls_short = self.after is not None and (self.after.outcome != "ok" or bool(self.host))

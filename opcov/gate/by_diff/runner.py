@@ -171,7 +171,7 @@ class Runner:
             if run.case.id not in old:
                 # The deadline came between.
                 run.after = None
-            else:
+            elif not run.hangs_anyway:
                 is_lost = old[run.case.id].is_lost
                 run.is_lost = is_lost or (new[run.case.id].is_lost and not run.fails)
         self._compare_choices([run for run in runs if run.had_a_choice])
