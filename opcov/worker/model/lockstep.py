@@ -40,7 +40,7 @@ class LockStep:
         self.imprecise: set[int] = set()
         # Steps that fail on the tensors that earlier calls left, and not on fresh ones.
         self.suspects: list[int] = []
-        # Calls that reshape a tensor and leave its `.shape` as it was. Only Python can read that.
+        # Calls that reshape a tensor and leave its `size()` as it was. Only Python can read that.
         self.stale_shapes: list[Finding] = []
         self._lowerings: dict[int, Lowering] = {}
         self._backend = backend
@@ -147,8 +147,10 @@ class LockStep:
             return False
         self._adopt(index, step, found)
         for slot in step.reshapes:
-            if (own := list(self._device[slot].shape)) != (due := list(self._mirror[slot].shape)):
-                cause = Cause(self._lowerings[index], "wrong", f"`.shape` is then {own}, not {due}")
+            tensor, due = self._device[slot], self._mirror[slot].shape
+            for own in {tensor.shape, tensor.size()} - {due}:
+                detail = f"afterwards Python reads its size as {list(own)}, and not {list(due)}"
+                cause = Cause(self._lowerings[index], "wrong", detail)
                 self.stale_shapes.append(Finding(cause, call.op, step.site))
         if step.views or step.reshapes:
             return True
