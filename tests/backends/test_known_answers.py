@@ -15,9 +15,10 @@ ENTRIES = [
 ]
 
 
-def on(backend, *values, **options):
-    """Parameters for a backend. The run on torch_xla is left to the long tests."""
-    return pytest.param(*values, marks=[pytest.mark.long] * (backend == "torch_xla"), **options)
+def on(backend, *values, mode="eager", **options):
+    """Parameters for a backend. All runs but the eager one on torchax are long tests."""
+    is_long = (backend, mode) != ("torchax", "eager")
+    return pytest.param(*values, marks=[pytest.mark.long] * is_long, **options)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,11 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "entry", [on(e["backend"], e, id=f"{e['file']}-{e['backend']}-{e['mode']}") for e in ENTRIES]
+    "entry",
+    [
+        on(e["backend"], e, mode=e["mode"], id=f"{e['file']}-{e['backend']}-{e['mode']}")
+        for e in ENTRIES
+    ],
 )
 def test_verdict_and_blame(runs, entry):
     backend, mode = entry["backend"], entry["mode"]
@@ -135,7 +140,7 @@ def test_a_missing_in_place_op_gets_its_twin_and_the_place_to_register_it(runs):
     guide = Run.load(runs["torchax"]["folder"]).guide("latent_scale_head")
     assert "aten::exp_(Tensor(a!) self)" in guide
     assert "torch.ops.aten.exp_: op_base.InplaceOp(torch.ops.aten.exp)," in guide
-    assert "**Verified** on 2 failing calls: run the out-of-place twin" in guide
+    assert "**Verified** on the failing call: run the out-of-place twin" in guide
     assert "**On `device:cpu`** these calls are: ok" in guide
 
 

@@ -138,6 +138,7 @@ def test_torch_xla2_replays_traces_of_a_newer_torch(files, tmp_path):
     assert "has no torch.hash_tensor" in run["by_key"]["newer_op", "torch_xla2", "eager"]["reason"]
 
 
+@pytest.mark.long
 def test_torch_xla_shares_memory_and_keeps_64_bits(files, tmp_path):
     unstable = write_model(tmp_path, "unstable", "return F.layer_norm(x + 30, (4,))")
     run = check(tmp_path, *(files[n] for n in ON_TORCH_XLA), unstable, "--backend", "torch_xla")

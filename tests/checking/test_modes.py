@@ -100,6 +100,7 @@ def test_opinfo_entries_and_models_in_bfloat16(tmp_path):
     assert all("bfloat16" in row["call"] for row in run["verdicts"])
 
 
+@pytest.mark.long
 def test_a_probe_finds_a_latent_fault_that_blocks_nothing(tmp_path):
     model = write_model(tmp_path, "model", "return x.logcumsumexp(1)")
     run = check(tmp_path, model, "--probe", "--mode", "eager", guides=True)

@@ -24,6 +24,7 @@ def test_version_and_help_load_no_heavy_library():
     assert not loaded & {"torch", "pandas", "networkx", "numpy"}
 
 
+@pytest.mark.long
 def test_listings(tmp_path):
     (tmp_path / "jax.py").write_text("raise ImportError('no jaxlib')")
     (tmp_path / "onnxruntime.py").write_text("raise ImportError")

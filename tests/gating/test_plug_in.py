@@ -62,6 +62,7 @@ def from_the_command_line(folder, edited, *options):
     return opcov("gate", "--base", "main", *options, cwd=folder / "checkout", env=env)
 
 
+@pytest.mark.long
 def test_a_budget_that_cuts_the_plan_short_is_inconclusive(tmp_path):
     edited = SOURCE.replace("np.maximum(x, 0)", "np.maximum(0, x)")
     done = from_the_command_line(tmp_path, edited, "--budget", 1)

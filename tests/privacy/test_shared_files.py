@@ -102,6 +102,7 @@ def test_a_runs_files_hold_no_mark(model, tmp_path):
     assert leaks(tmp_path / "out") == {}
 
 
+@pytest.mark.long
 def test_traces_baselines_and_gate_reports_hold_no_mark(model, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     (plain := tmp_path / "plain.py").write_text(NEGATING)

@@ -1,5 +1,6 @@
 """The backend's own export route, which gets a graph without its repeated layers."""
 
+import pytest
 import torch
 from helpers import check, graph_of, write_model
 
@@ -43,6 +44,7 @@ def test_a_new_call_on_a_repeated_view_keeps_the_view():
     assert remaining(lambda x: (x.t(), x.t().sin())) == ["t", "t", "sin"]
 
 
+@pytest.mark.long
 def test_a_fault_behind_repeated_layers_fails_the_route_and_blocks_nothing(tmp_path):
     (tmp_path / "wrong_once_decomposed.py").write_text(
         "import jax.numpy as jnp, torch\n"

@@ -22,6 +22,7 @@ def run(tmp_path_factory):
     return check(folder / "out", *files, *imports, "--mode", "eager", env=env)
 
 
+@pytest.mark.long
 def test_slow_lowerings_are_named_and_block_nothing(run):
     row = run["by_key"]["slow", "torchax", "eager"]
     assert row["status"] == "ready"
@@ -34,6 +35,7 @@ def test_slow_lowerings_are_named_and_block_nothing(run):
     assert all(h["site"].startswith("slow_lowerings.py:") for h in row["hazards"])
 
 
+@pytest.mark.long
 def test_they_are_ranked_by_models_and_then_by_calls(run):
     assert [row["op"] for row in run["hazard_ranking"]][:2] == ["aten.atan", "aten.sinh"]
     loaded = Run.load(run["folder"])
@@ -41,12 +43,14 @@ def test_they_are_ranked_by_models_and_then_by_calls(run):
     assert "aten.atan slows slow and also_slow by unrolled" in repr(loaded)
 
 
+@pytest.mark.long
 def test_rounding_matmuls_are_imprecise_and_the_model_runs_at_the_highest_precision(run):
     row = run["by_key"]["multiplies", "torchax", "eager"]
     assert (row["status"], row["evidence"], row["verdicts"]["imprecise"]) == ("ready", "live", 2)
     assert "highest matmul precision" in row["whole_model_reason"]
 
 
+@pytest.mark.long
 def test_a_fault_smaller_than_that_rounding_is_still_caught(run):
     row = run["by_key"]["meets_a_fault", "torchax", "eager"]
     assert blockers(row) == {("aten.bmm", "wrong", "lowering")}

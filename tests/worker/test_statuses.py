@@ -119,8 +119,8 @@ def rows(tmp_path_factory):
         ("eight_bits", "torchax", "eager", "ready"),
         ("spectral", "torchax", "train", "ready"),
         pytest.param("in_a_thread", "torch_xla", "eager", "ready", marks=pytest.mark.long),
-        ("samples", "torch_xla", "jit", "ready"),
-        ("samples_wrongly", "torch_xla", "jit", "blocked"),
+        pytest.param("samples", "torch_xla", "jit", "ready", marks=pytest.mark.long),
+        pytest.param("samples_wrongly", "torch_xla", "jit", "blocked", marks=pytest.mark.long),
     ],
 )
 def test_the_status_is_the_models_fate(rows, model, backend, mode, status):
@@ -149,6 +149,7 @@ def test_a_check_that_dies_is_incomplete(rows):
     assert "the check stopped" in row["reason"]
 
 
+@pytest.mark.long
 def test_a_narrow_integer_that_is_cast_at_once_is_latent(rows):
     row = rows["positions", "torch_xla", "jit"]
     assert row["status"] == "ready"

@@ -170,6 +170,7 @@ def test_a_deep_stack_that_only_rounds_otherwise_passes(dtype):
     assert bool(whole.layers) == (dtype != torch.float32)
 
 
+@pytest.mark.long
 def test_errors_that_pass_one_by_one_and_add_up_name_the_layer_where_they_start():
     class Drift(nn.Module):
         def forward(self, x):
