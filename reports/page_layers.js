@@ -11,7 +11,7 @@ function layerPlot({ points, decades: [low, high] }) {
   const powers = Array.from({ length: high - low + 1 }, (_, at) => low + at);
   const series = [["rounding", (point) => point.rounding, "rounding on the CPU", 170], ["error", (point) => point.error, "the backend's error", 0]];
   const summary = points.map((point) => `${point.module}: error ${point.error}, rounding ${point.rounding}`).join("; ");
-  const [width, height] = [right + 96, bottom + 24];
+  const [width, height] = [right + 112, bottom + 24];
   return make("div", { class: "plot", tabindex: 0, role: "img", "aria-label": summary }, make(
     "svg", { viewBox: `0 0 ${width} ${height}`, width, height },
     powers.map((power) => [
