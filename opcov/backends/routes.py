@@ -10,7 +10,7 @@ import torch
 
 from opcov.backends.base import Adapter
 from opcov.backends.dynamo import compiling_around
-from opcov.calls.exporting import Inputs as Inputs
+from opcov.calls.exporting import Inputs
 from opcov.records.modes import Mode
 
 Gradients = dict[str, torch.Tensor | None]

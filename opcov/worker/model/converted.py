@@ -38,9 +38,9 @@ class ExportedModel(LiveModel):
     def __init__(self, blueprint: Blueprint, mode: Mode) -> None:
         super().__init__(blueprint, mode)
         self._resized: list[Inputs] = []
+        self._unused: ExportedProgram | None = None
         with self.fresh(1, Taps(frozenset(), frozenset(), None), None) as (module, (inputs,)):
             try:
-                self._unused: ExportedProgram | None = None
                 self._unused = program = self.exported(module, inputs)
             except Exception as error:
                 raise BrokenRoute(f"torch.export failed: {one_line(error, 200)}") from None

@@ -12,9 +12,10 @@ from typing import Any, Literal
 
 import torch
 
-from opcov.backends.routes import Inputs, Route
+from opcov.backends.routes import Route
 from opcov.calls.arguments import Devices, short_name, tensors_in
 from opcov.calls.execute import cpu_autocast, invoke, run_on_cpu, store
+from opcov.calls.exporting import Inputs
 from opcov.calls.graph import Graph, Step, lineage
 from opcov.calls.oplog import UNINITIALISED, OpLog
 from opcov.calls.program import ProgramBuilder, is_expressible

@@ -12,8 +12,9 @@ from unittest import mock
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from opcov.backends.routes import Caller, Harness, Inputs, Route, Routes, by_backward, by_call
+from opcov.backends.routes import Caller, Harness, Route, Routes, by_backward, by_call
 from opcov.calls import gradients
+from opcov.calls.exporting import Inputs
 from opcov.calls.nesting import reachable_tensors, with_tensors
 from opcov.errors import one_line
 from opcov.records.modes import Mode

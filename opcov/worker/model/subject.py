@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from opcov.backends.routes import Inputs, Route
+from opcov.backends.routes import Route
+from opcov.calls.exporting import Inputs
 from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError
 from opcov.records.modes import Mode

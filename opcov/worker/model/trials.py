@@ -323,9 +323,8 @@ class Trials:
             twist = replace(twist, layers=twist.layers or self._layers)
         if self._latest is None or self._latest[0] != (twist, runs):
             self._latest = None
-            is_first = twist == Twist() and runs == 1 + max(
-                (k.run for k in self.first.values), default=0
-            )
+            last_run = max((key.run for key in self.first.values), default=0)
+            is_first = twist == Twist() and runs == 1 + last_run
             lead = self.first if is_first else self.runner.on_cpu(twist, runs)
             noisy = lambda noise: self.runner.on_cpu(twist, runs, lead.cues, noise=noise)  # noqa: E731
             self._latest = (twist, runs), Yardstick(lead, noisy)
