@@ -177,7 +177,7 @@ def commit_trials(is_undone: bool, on: Session, options: Any) -> Trials:
     def trial(commit: str) -> list[Row]:
         trees = [_tree_at(options.checkout, ref) for ref in (f"{commit}^", commit)]
         before, after = trees[::-1] if is_undone else trees
-        result = gate(on, before, after, repros=not is_undone)
+        result = gate(on, before, after, repros=not is_undone, budget=options.budget)
         row = row_of(result, named=bool(result.regressions))
         for each, found in zip(row["regressions"], result.regressions, strict=True):
             each["exits"] = found.script and [_exit_of(t, found.script) for t in (before, after)]
@@ -222,6 +222,7 @@ def main() -> None:
     parser.add_argument("checkout", type=Path, nargs="?")
     parser.add_argument("--count", type=int, help="only the first so many")
     parser.add_argument("--together", type=int, default=1, help="edits in one change")
+    parser.add_argument("--budget", type=float, default=math.inf, help="seconds for each commit")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="then begin no more")
     options, began = parser.parse_args(), time.monotonic()

@@ -4,6 +4,7 @@ Each function returns what the backend gives, on the CPU, and what it should giv
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -86,6 +87,28 @@ def moving_what_requires_grad(adapter: Adapter) -> Pair:
         with adapter.running():
             moved[1] = moved[1].to(adapter.device.type)
     return [each.requires_grad for each in moved], [False, True]
+
+
+def _made_on_the_cpu(factory: str, args: tuple[Any, ...], adapter: Adapter) -> Pair:
+    """A model may ask for a CPU tensor while it runs on the backend."""
+    with adapter.running():
+        made = getattr(torch, factory)(*args, device="cpu")
+    return [type(made) is torch.Tensor, made.device.type == "cpu"], [True, True]
+
+
+_FACTORIES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("empty", "zeros", "ones", "rand", "randn", "arange", "eye", "randperm"), (3,)),
+    **dict.fromkeys(("linspace", "logspace"), (0, 1, 3)),
+    **dict.fromkeys(("tensor", "as_tensor"), ([1.0, 2.0],)),
+    "full": ((3,), 1.5),
+    "randint": (5, (3,)),
+    "empty_strided": ((3,), (1,)),
+}
+# Each has a verdict of its own, so that one which the base gets wrong hides no other.
+SCRIPTS = {
+    f"{factory}_on_the_cpu": functools.partial(_made_on_the_cpu, factory, args)
+    for factory, args in _FACTORIES.items()
+}
 
 
 def seeding(adapter: Adapter) -> Pair:

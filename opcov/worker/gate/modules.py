@@ -84,12 +84,14 @@ def _by_route(whole: WholeModel, mode: str) -> dict[str, Verdict]:
 
 
 def _scripts(adapter: Adapter) -> dict[str, Script]:
-    return {
-        name: function
-        for module in map(importlib.import_module, adapter.scripts)
-        for name, function in inspect.getmembers(module, inspect.isfunction)
-        if function.__module__ == module.__name__ and not name.startswith("_")
-    }
+    """The public functions of its modules, and those in their `SCRIPTS` tables."""
+    found: dict[str, Script] = {}
+    for module in map(importlib.import_module, adapter.scripts):
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            if function.__module__ == module.__name__ and not name.startswith("_"):
+                found[name] = function
+        found |= getattr(module, "SCRIPTS", {})
+    return found
 
 
 def _verdict_of(script: Script, adapter: Adapter) -> Verdict:
