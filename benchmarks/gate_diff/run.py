@@ -26,7 +26,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ from opcov.gate.by_diff.change import Change
 from opcov.gate.by_diff.checkout import write_tree
 from opcov.gate.by_diff.run import ByDiff
 from opcov.gate.by_diff.session import Session, session
-from opcov.gate.result import Difference, GateResult
+from opcov.gate.result import GateResult
 from opcov.records.backends import Settings
 from opcov.records.stems import stem
 from opcov.runtime.environments import resolve_backend
@@ -52,7 +52,15 @@ from opcov.runtime.resources import Resources
 SEED = 14
 Row = dict[str, Any]
 # The names of some trials, and the function that gives their rows.
-Trials = Iterator[tuple[list[str], Callable[[], list[Row]]]]
+Trials = Iterator[tuple[list[str], Callable[[], dict[str, Row]]]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    edit: Edit
+    # The op that it is in, where that is known, and what to log of it.
+    op: str = ""
+    facts: Row = field(default_factory=dict)
 
 
 def installed() -> Tree:
@@ -84,70 +92,65 @@ def is_at(source: str | None, file: str, lines: range) -> bool:
 
 
 def mutant_trials(on: Session, options: Any) -> Trials:
-    """With --together, so many are in one change, and each has the answer for its own lines."""
     tree, path = installed(), options.log.with_name("mutants-drawn.json")
     if not path.exists():
         # Drawing imports OpInfo, so it is done once.
         path.write_text(json.dumps(list(map(vars, mutants.draw(tree, SEED)))))
     drawn = [mutants.Mutant(**row) for row in json.loads(path.read_text())][: options.count]
-
-    def trial(some: list[mutants.Mutant]) -> list[Row]:
-        after, places = applied(tree, [each.edit for each in some])
-        result, rows = gate(on, tree, after), []
-        for each, lines in zip(some, places, strict=True):
-
-            def is_own(found: Difference, each: Any = each, lines: range = lines) -> bool:
-                return is_at(found.source, each.file, lines) or stem(found.op) == stem(each.op)
-
-            own = GateResult(list(filter(is_own, result.regressions)), tested=result.tested)
-            own.gaps = [
-                g
-                for g in result.gaps
-                if is_at(g.source, each.file, lines) or stem(g.subject) == stem(each.op)
-            ]
-            named = bool(own.regressions)
-            rows.append(
-                row_of(own if some[1:] else result, kind=each.kind, change=each.change, named=named)
-            )
-        return rows
-
-    for at in range(0, len(drawn), options.together):
-        some = drawn[at : at + options.together]
-        yield [each.function for each in some], partial(trial, some)
+    faults = [
+        Fault(
+            replace(each.edit, name=each.function),
+            each.op,
+            {"kind": each.kind, "change": each.change},
+        )
+        for each in drawn
+    ]
+    return fault_trials(faults, on, options)
 
 
 def edit_trials(faults: dict[str, list[tuple[str, str, str]]], on: Session, options: Any) -> Trials:
-    """With --together, a fault that a change of several does not name is tried again alone.
-
-    One fault may keep another from running, so such a change is not searched for long.
-    """
-
-    def trial(some: list[Edit]) -> list[Row]:
-        after, places = applied(tree, some)
-        result, rows = gate(on, tree, after, budget=75 if some[1:] else math.inf), []
-        for each, lines in zip(some, places, strict=True):
-            own = [found for found in result.regressions if is_at(found.source, each.file, lines)]
-            if not some[1:]:
-                rows.append(row_of(result, named=bool(own)))
-            else:
-                named = row_of(GateResult(own, tested=result.tested), named=True, among=len(some))
-                rows += [named] if own else trial([each])
-        return rows
-
     tree = installed()
     edits = [
         Edit.of(name, tree, file, tree[file].replace(old.encode(), new.encode(), 1))
         for file, own in faults.items()
         for name, old, new in own
     ]
-    for some in in_groups(_sample(edits, options), options.together):
-        yield [each.name for each in some], partial(trial, some)
+    return fault_trials([Fault(each) for each in _sample(edits, options)], on, options)
+
+
+def fault_trials(faults: list[Fault], on: Session, options: Any) -> Trials:
+    """With --together, so many are in one change. One that this does not name is tried alone.
+
+    One fault may keep another from running, and many share the work of fewer plans.
+    """
+    tree, by_edit = installed(), {fault.edit: fault for fault in faults}
+
+    def trial(some: list[Edit]) -> dict[str, Row]:
+        after, places = applied(tree, some)
+        result, rows = gate(on, tree, after, budget=options.budget), {}
+        for edit, lines in zip(some, places, strict=True):
+            fault = by_edit[edit]
+            own = [
+                found
+                for found in result.regressions
+                if is_at(found.source, edit.file, lines) or stem(found.op) == stem(fault.op)
+            ]
+            if own or not some[1:]:
+                shown = GateResult(own, tested=result.tested) if some[1:] else result
+                rows[edit.name] = row_of(shown, named=bool(own), among=len(some), **fault.facts)
+        return rows
+
+    waiting = [edit for edit in by_edit if edit.name not in options.known]
+    groups = [some for some in in_groups(waiting, options.together) if some[1:]]
+    alone = [[edit] for edit in waiting if not options.no_retries]
+    for some in (*groups, *alone):
+        yield [edit.name for edit in some], partial(trial, some)
 
 
 def rewrite_trials(on: Session, options: Any) -> Trials:
     """With --together, what the gate places at none of the rewrites counts against them all."""
 
-    def trial(some: list[Edit]) -> list[Row]:
+    def trial(some: list[Edit]) -> dict[str, Row]:
         after, places = applied(tree, some)
         result = gate(on, tree, after)
 
@@ -155,16 +158,16 @@ def rewrite_trials(on: Session, options: Any) -> Trials:
             at = [lines for lines in places if is_at(source, rewrites.FILE, lines)]
             return own in at or not at
 
-        return [
-            row_of(
+        return {
+            each.name: row_of(
                 replace(
                     result,
                     regressions=[r for r in result.regressions if concerns(r.source, own)],
                     gaps=[gap for gap in result.gaps if concerns(gap.source, own)],
                 )
             )
-            for own in places
-        ]
+            for each, own in zip(some, places, strict=True)
+        }
 
     tree = installed()
     drawn = rewrites.draw(tree, SEED).items()
@@ -174,14 +177,14 @@ def rewrite_trials(on: Session, options: Any) -> Trials:
 
 
 def commit_trials(is_undone: bool, on: Session, options: Any) -> Trials:
-    def trial(commit: str) -> list[Row]:
+    def trial(commit: str) -> dict[str, Row]:
         trees = [_tree_at(options.checkout, ref) for ref in (f"{commit}^", commit)]
         before, after = trees[::-1] if is_undone else trees
         result = gate(on, before, after, repros=not is_undone, budget=options.budget)
         row = row_of(result, named=bool(result.regressions))
         for each, found in zip(row["regressions"], result.regressions, strict=True):
             each["exits"] = found.script and [_exit_of(t, found.script) for t in (before, after)]
-        return [row]
+        return {commit: row}
 
     for commit in _sample(history.FIXES if is_undone else history.GOOD, options):
         yield [commit], partial(trial, commit)
@@ -222,22 +225,26 @@ def main() -> None:
     parser.add_argument("checkout", type=Path, nargs="?")
     parser.add_argument("--count", type=int, help="only the first so many")
     parser.add_argument("--together", type=int, default=1, help="edits in one change")
-    parser.add_argument("--budget", type=float, default=math.inf, help="seconds for each commit")
+    parser.add_argument("--budget", type=float, default=math.inf, help="seconds for each gate")
+    parser.add_argument("--no-retries", action="store_true", help="of faults, each alone")
+    parser.add_argument("--only", nargs="+", help="the names of the trials to run")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="then begin no more")
     options, began = parser.parse_args(), time.monotonic()
     options.log.touch()
     rows = {row["name"]: row for row in map(json.loads, options.log.read_text().splitlines())}
+    options.known = rows
     with session(resolve_backend("torchax"), None, Settings(), Resources(options.workers)) as on:
         for names, trial in _TRIALS[options.what](on, options):
-            if names[0] in rows or (start := time.monotonic()) > began + options.seconds:
+            start, is_wanted = time.monotonic(), not options.only or names[0] in options.only
+            if names[0] in rows or not is_wanted or start > began + options.seconds:
                 continue
             try:
                 found = trial()
             except OpcovError as error:
-                found = [{"result": "refused", "error": str(error)}] * len(names)
+                found = dict.fromkeys(names, {"result": "refused", "error": str(error)})
             with options.log.open("a") as log:
-                for name, row in zip(names, found, strict=True):
+                for name, row in found.items():
                     rows[name] = {"name": name, **row, "seconds": round(time.monotonic() - start)}
                     print(json.dumps(rows[name]), file=log)
     _summarise(rows, is_faulty=options.what not in ("rewrites", "good"))
