@@ -42,6 +42,8 @@ def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
     """Each backend, mode and source with its targets."""
     for backend in BACKENDS:
         for mode, models in LIBRARY_MODELS.items():
+            if mode == "export":
+                continue
             own = idioms.IDIOMS.get(mode, {})
             yield (
                 backend,
@@ -61,11 +63,13 @@ def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
 
 def converter_groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
     """The same programs, of which those that PyTorch exports count."""
-    files = [idioms.write(*pair, folder) for pair in idioms.IDIOMS["eager"].items()]
-    yield "onnx", "export", "idioms", list(map(str, files))
-    for source in ("cases", "programs"):
-        yield "onnx", "export", source, sorted(map(str, (ROOT / "tests" / source).glob("*.py")))
-    yield "onnx", "export", "libraries", " ".join(LIBRARY_MODELS.values()).split()
+    own = idioms.IDIOMS["eager"] | idioms.IDIOMS["export"]
+    files = [str(idioms.write(*pair, folder)) for pair in own.items()]
+    for backend in (*BACKENDS, "onnx"):
+        yield backend, "export", "idioms", files
+        yield backend, "export", "cases", sorted(map(str, (ROOT / "tests" / "cases").glob("*.py")))
+        if backend != "torch_xla":
+            yield backend, "export", "libraries", LIBRARY_MODELS["export"].split()
 
 
 def run_live(backend: BackendSpec, mode: str, dtype: str, targets: list[str]) -> list[list[str]]:

@@ -80,20 +80,6 @@ def run(
         args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
     module.train(mode == "train" or module.training)
     scope: Any = contextlib.nullcontext()
-    if device == "onnx":
-        return through_onnx(module, args, kwargs)
-    if mode == "export":
-        module = torch.export.export(module, args, kwargs, strict=False).module()
-        # Without the checks of metadata that export adds, and with its factories on the device.
-        for node in list(module.graph.nodes):
-            if "_assert_tensor_metadata" in str(node.target):
-                module.graph.erase_node(node)
-            elif "device" in node.kwargs:
-                node.update_kwarg("device", torch.device(device))
-            schema = getattr(node.target, "_schema", None)
-            rest = schema.arguments[len(node.args) :] if schema else ()
-            node.args += tuple(p.default_value for p in rest if not p.kwarg_only)
-        module.recompile()
     if device == "jax":
         scope = sys.modules["torchax"].default_env()
     with scope:
@@ -118,23 +104,52 @@ def run(
     return found
 
 
-def through_onnx(module: Any, args: Any, kwargs: Any) -> list[list[torch.Tensor]]:
-    program = torch.export.export(module, args, kwargs, strict=False)
-    converted = torch.onnx.export(program, dynamo=True, verbose=False)
-    given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    return [list(converted(*given)) for _ in range(2)]
+class Positional(torch.nn.Module):
+    """A model that takes its tensors in a row and gives tensors, as converters want it."""
+
+    def __init__(self, module: Any, args: Any, kwargs: Any) -> None:
+        super().__init__()
+        self.model, self.given = module, lambda: (args, kwargs)
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        remaining = iter(inputs)
+        args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), self.given())
+        return list(filter(torch.is_tensor, tree_leaves(self.model(*args, **kwargs))))
 
 
-def as_onnx_has_them(target: str, seed: int = 1) -> list[list[torch.Tensor]]:
-    """The outputs of two calls on the CPU. Raises for a model that does not export."""
-    torch.export.export(*build(target, seed), strict=False)
-    module, args, kwargs = build(target, seed)
-    found = []
-    for _ in range(2):
-        given = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-        with torch.no_grad():
-            leaves = filter(torch.is_tensor, tree_leaves(module(*given[0], **given[1])))
-        found.append([(torch.view_as_real(t) if t.is_complex() else t).clone() for t in leaves])
+def converted(backend: str, program: Any) -> Any:
+    if backend == "onnx":
+        return torch.onnx.export(program, dynamo=True, verbose=False)
+    if backend == "torch_xla":
+        from torch_xla.stablehlo import exported_program_to_stablehlo
+
+        return exported_program_to_stablehlo(program)
+    from torchax.export import exported_program_to_jax
+    from torchax.ops.mappings import j2t, t2j
+
+    weights, function = exported_program_to_jax(program)
+    return lambda *inputs: list(map(j2t, function(weights, list(map(t2j, inputs)))))
+
+
+def run_exported(target: str, backend: str | None, seed: int = 1) -> list[list[torch.Tensor]]:
+    """The outputs of two calls, through a converter or on the CPU. It must export either way."""
+
+    def positional() -> tuple[Positional, tuple[torch.Tensor, ...]]:
+        module, args, kwargs = build(target, seed)
+        inputs = tuple(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+        return Positional(module, args, kwargs), inputs
+
+    with torch.no_grad():
+        program = torch.export.export(*positional(), strict=False)
+        module, inputs = positional()
+        call, found = converted(backend, program) if backend else module, []
+        for _ in range(2):
+            outputs = tree_leaves(call(*(tensor.clone() for tensor in inputs)))
+            # The inputs that it writes to come first.
+            outputs = [t.cpu() for t in outputs[-len(program.graph_signature.user_outputs) :]]
+            found.append(
+                [(torch.view_as_real(t) if t.is_complex() else t).clone() for t in outputs]
+            )
     return found
 
 
@@ -175,9 +190,15 @@ def error(expected: list[torch.Tensor], observed: list[torch.Tensor]) -> float:
 
 
 def judge(backend: str, mode: str, dtype: torch.dtype, target: str) -> tuple[str, str]:
-    device = {"torchax": "jax", "onnx": "onnx"}.get(backend) or str(sys.modules[backend].device())
-    on_cpu = functools.partial(run, mode=mode, device="cpu", dtype=dtype)
-    on_cpu = as_onnx_has_them if backend == "onnx" else on_cpu
+    device = str(sys.modules[backend].device()) if backend == "torch_xla" else "jax"
+    on_cpu, on_backend = (
+        functools.partial(run_exported, backend=each if each != "cpu" else None)
+        if mode == "export"
+        else functools.partial(
+            run, mode=mode, device=each if each == "cpu" else device, dtype=dtype
+        )
+        for each in ("cpu", backend)
+    )
     try:
         expected = on_cpu(target)
         is_random = error(expected[0], on_cpu(target, seed=2)[0]) > 0
@@ -188,20 +209,22 @@ def judge(backend: str, mode: str, dtype: torch.dtype, target: str) -> tuple[str
     except Exception as failure:
         return "no reference", f"{type(failure).__name__}: {failure}"[:200]
     try:
-        observed = run(target, mode, device, dtype)
+        observed = on_backend(target)
     except Exception as failure:
         return "raises", f"{type(failure).__name__}: {failure}"[:200]
     if is_random:
         is_fresh = error(*observed) > 0 or error(*expected) == 0
         is_finite = all(tensor.isfinite().all() for tensor in observed[0])
         return "right" if is_fresh and is_finite else "differs", "random"
-    calls = 2 if mode == "jit" or backend == "onnx" else 1
+    calls = 2 if mode in ("jit", "export") else 1
     worst = max(map(error, expected[:calls], observed[:calls]))
     return "right" if worst <= limit else "differs", f"error {worst:.1e}"
 
 
 def main(backend: str, mode: str, dtype: str, *targets: str) -> None:
     __import__("onnxscript.function_libs.torch_lib.ops" if backend == "onnx" else backend)
+    if mode == "export":
+        __import__("torch.export._trace")
     if sum(target.startswith("zoo:") for target in targets) > 1:
         __import__("opcov.tracers.zoo.transformers_models")
         __import__("transformers.models.llama.modeling_llama")

@@ -16,7 +16,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    return shortened(f"{type(error).__name__}: {error}", limit).removesuffix(":")
+    return shortened(described(error), limit).removesuffix(":")
+
+
+def described(error: BaseException) -> str:
+    """Less the node and the traceback that `torch.fx` adds when it runs a graph."""
+    return f"{type(error).__name__}: {error}".partition("\n\nWhile executing %")[0]
 
 
 def shortened(text: str, limit: int = 300) -> str:

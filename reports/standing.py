@@ -68,8 +68,8 @@ def _working(layout: Layout, rows: list[ModelRow]) -> str:
     def is_worked_around(row: ModelRow) -> bool:
         mode = MODES[row.mode]
         cures = [layout.defects[row.backend, b.id].remedy.cure for b in row.blockers]
-        # What goes through the CPU can be neither compiled nor differentiated.
-        is_plain = not (mode.compiles or mode.differentiates)
+        # What goes through the CPU can be neither compiled, converted nor differentiated.
+        is_plain = not (mode.compiles or mode.exports or mode.differentiates)
         is_cured = bool(cures) and all(cures) and not row.unchecked
         return is_plain and is_cured and bool(describe(row.backend).stand_ins)
 
@@ -78,10 +78,6 @@ def _working(layout: Layout, rows: list[ModelRow]) -> str:
         ways.append(f"The model as it is, {ready}.")
     if patched := _where(filter(is_worked_around, rows)):
         ways.append(f"Importing `{WORKAROUND}` first makes its failing calls pass {patched}.")
-    # Only an exported program's other route runs with its blockers left in.
-    for row in (row for row in rows if row.status == "blocked" and MODES[row.mode].exports):
-        routes = (found.route for found in row.live[1:] if found.result == "passed")
-        ways += [f"The route through {code(route)} {_where([row])}." for route in routes]
     return " ".join(ways) or "Nothing that this run has shown."
 
 

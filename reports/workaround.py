@@ -5,6 +5,7 @@ from importlib.resources import files
 from opcov.backends.descriptors import describe
 from opcov.errors import printable
 from opcov.records.guidance import Remedy
+from opcov.records.modes import MODES
 from opcov.reports.layout import Layout
 
 _TAIL = """
@@ -21,7 +22,9 @@ def workaround(layout: Layout) -> str | None:
     if backend is None:
         return None
     cures, not_cured = dict[str, tuple[str, str]](), {}
-    for row in (row for row in layout.run.ranking if row.backend == backend):
+    # A converter does not go through what it registers.
+    rows = (row for row in layout.run.ranking if not MODES[row.mode].exports)
+    for row in (row for row in rows if row.backend == backend):
         if cure := layout.guidance.get((backend, row.id), Remedy()).cure:
             cures |= {op: (cure.kind, op) for op in cure.ops}
         else:

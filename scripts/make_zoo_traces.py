@@ -1,7 +1,7 @@
 """Trace the zoo from the installed libraries, bundle it, and list the ops that are new.
 
 Each trace is kept as soon as it is made, so the same command goes on where it was cut off. Models
-that the globs leave out stay in the bundle as they are.
+that the globs leave out stay in the bundle as they are, and so do the modes that --mode does.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import fnmatch
 import importlib
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from opcov.checking.tracing import each_traced
@@ -38,13 +39,16 @@ def listed(work: Path) -> Iterator[tuple[str, Path]]:
             yield f"{suite.NAME}:{library}.{name}", folder / f"{name}.json"
 
 
-def trace(paths: dict[str, Path], resources: Resources) -> None:
-    scope = Scope(suite.MODES, whole_model=False)
+def trace(paths: dict[str, Path], modes: tuple[str, ...], resources: Resources) -> None:
+    scope, bundled = Scope(modes, whole_model=False), suite.bundled_files()
     with scratch_folder() as scratch:
         for library in suite.LIBRARIES:
             targets = [suite.target_of(name) for name in paths if suite.library_of(name) == library]
             for traced in each_traced(targets, scope, Sources(), resources, scratch):
                 found = traced.trace
+                if modes != suite.MODES:
+                    old = read_trace(bundled[found.model])
+                    found = replace(old, modes=old.modes | found.modes)
                 write_trace(found, paths[found.model])
                 counts = [each.error or len(each.uses) for each in found.modes.values()]
                 print(found.model, found.obstacle.error if found.obstacle else counts, flush=True)
@@ -66,6 +70,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=cache_folder() / suite.NAME)
     parser.add_argument("--out", type=Path, default=suite.BUNDLE)
     parser.add_argument("--workers", type=int)
+    parser.add_argument("--mode", choices=suite.MODES, help="only this, for the bundled models")
     arguments = parser.parse_args()
     every = dict(listed(arguments.work))
     wanted = {
@@ -73,8 +78,14 @@ def main() -> None:
         for glob in arguments.globs
         for name in fnmatch.filter(every, f"{suite.NAME}:{glob}")
     }
+    modes = (arguments.mode,) if arguments.mode else suite.MODES
+    if arguments.mode:
+        bundled = suite.bundled_files()
+        wanted = {
+            n: p for n, p in wanted.items() if n in bundled and not read_trace(bundled[n]).obstacle
+        }
     resources = Resources(arguments.workers, trace_timeout=60, memory=4)
-    trace({name: path for name, path in wanted.items() if not path.exists()}, resources)
+    trace({name: path for name, path in wanted.items() if not path.exists()}, modes, resources)
 
     known = ops_of(map(read_trace, bundled_files().values()))
     # A model that its library no longer has leaves the bundle.

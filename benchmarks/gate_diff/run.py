@@ -242,7 +242,7 @@ def main() -> None:
             try:
                 found = trial()
             except OpcovError as error:
-                found = dict.fromkeys(names, {"result": "refused", "error": str(error)})
+                found = {name: {"result": "refused", "error": str(error)} for name in names}
             with options.log.open("a") as log:
                 for name, row in found.items():
                     rows[name] = {"name": name, **row, "seconds": round(time.monotonic() - start)}

@@ -1,6 +1,7 @@
 """What opcov asks of a backend, implemented for any torch device."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.export.passes import move_to_device_pass
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opcov.backends import cures, device_messages
+from opcov.backends.converted_calls import ConvertedCalls
 from opcov.backends.descriptors import DEVICE_PREFIX
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
@@ -71,8 +74,8 @@ class Dialect:
     gradient: str = "by_autograd"
     # What a model writes for autocast, with a place for the dtype.
     autocast: str = "torch.autocast(torch.device(device).type, {})"
-    # For a converter, an expression for what it makes of `program`.
-    converter: str | None = None
+    # For a converter, the lines that lead from `program` and `inputs` to its `outputs`.
+    converter: tuple[str, ...] = ()
 
 
 class Adapter:
@@ -92,7 +95,7 @@ class Adapter:
     cure_kinds: tuple[str, ...] = ("twin", "decomposition")
     # Whether `compiled` takes any function, and not only an fx module.
     compiles_closures = False
-    # The name of the backend's own way to run an exported program, if it has one.
+    # The name of its converter. Without one, an exported program's calls are made as they are.
     export_route: str | None = None
     # Whether `take_lookups` tells which lowerings a call reached.
     shows_lookups = False
@@ -167,9 +170,26 @@ class Adapter:
 
         return run
 
-    def exported(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
-        """The program by way of `export_route`."""
-        raise NotImplementedError
+    def convert(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
+        """The result takes the program's inputs as CPU tensors, and returns tensors or arrays."""
+        module = move_to_device_pass(program, self.device).module()
+
+        def run(*tensors: torch.Tensor) -> Any:
+            moved = list(map(self.upload, tensors))
+            with self.running():
+                return module(*moved)
+
+        return lambda *tensors: self.to_host(run(*tensors))
+
+    @functools.cached_property
+    def converted_calls(self) -> ConvertedCalls:
+        # A lazy backend compiles a converted program again each time that it is called.
+        return ConvertedCalls(self.convert, lambda: self.precision, reruns=not self.is_lazy)
+
+    def lowering_of(self, op: Any) -> Lowering:
+        """What answers for an overload that its converter is left with."""
+        name = without_overload(str(op))
+        return self.implementation(str(op), name, Evidence())
 
     def vjp(
         self,
@@ -217,6 +237,9 @@ class Adapter:
         compiled = f"torch.compile(function, backend={self.compiler!r})"
         return Dialect(str(self.device), compiled=compiled)
 
+    def export_dialect(self) -> Dialect:
+        return self.dialect()
+
     def code(self) -> Code | None:
         """Digests of the backend's code. With None, which a plug-in inherits, nothing is cached."""
         # A plain device's code is in packages, all of which the survey covers.
@@ -242,6 +265,10 @@ class Adapter:
 
     def take_lookups(self) -> tuple[str, ...]:
         """The keys of `Code.entries` that were asked for since the last time."""
+        return ()
+
+    def take_scripted(self) -> Collection[Callable[..., Any]]:
+        """The functions used since the last time that are compiled from source, and never run."""
         return ()
 
     def support(self, op: Any) -> str:

@@ -6,6 +6,7 @@ program. That only saves time: a result that is not right is asked for again, of
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,7 +27,8 @@ Slots = dict[int, torch.Tensor]
 Convert = Callable[[ExportedProgram], Callable[..., Any]]
 # An op that a program was decomposed to, with its arguments.
 Leftover = tuple[Any, tuple[Any, ...], dict[str, Any]]
-_KEPT = 8
+_KEPT, _FEW = 8, 8
+_OP = re.compile(r"\baten(?:\.|::)(\w+)")
 _SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -40,7 +42,7 @@ class Snippet:
         call: Call,
         later: Sequence[Call] = (),
     ) -> None:
-        self.tensors, self._call = dict(tensors), replace(call, policy=None)
+        self.tensors, self._call = dict(tensors), replace(call, policy=None, exported=False)
         self._calls = (*views, self._call, *later)
         self._slots, log = {slot: t.clone() for slot, t in tensors.items()}, OpLog()
         results = [run_on_cpu(each, self._slots, log=log) for each in self._calls]
@@ -92,52 +94,101 @@ class Conversion:
         with torch.no_grad():
             return as_returned(self.programs[0], self.run(*(t.clone() for t in _inputs(snippets))))
 
-    @property
-    def ops(self) -> list[Any]:
-        """Those that the converter was left with."""
-        targets = (node.target for node in self.programs[-1].graph.nodes)
-        return list(dict.fromkeys(filter(_computes, targets)))
+    @functools.cached_property
+    def ops(self) -> list[list[Any]]:
+        """For each snippet, the ops that the converter was left with."""
+        program = self.programs[-1]
+        (output,) = program.graph.find_nodes(op="output")
+        structure: Any = self.programs[0].call_spec.out_spec
+        results = output.args[0][len(output.args[0]) - structure.num_leaves :]
+        order = {node: at for at, node in enumerate(program.graph.nodes)}
+        return [
+            list(dict.fromkeys(n.target for n in sorted(nodes, key=order.__getitem__)))
+            for nodes in map(_computing_nodes, pytree.tree_unflatten(results, structure))
+        ]
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What came of a snippet: its results or an error, and the ops that it was converted to."""
+
+    ops: list[Any]
+    results: list[torch.Tensor] | Exception
+    in_batch: bool = False
+
+
+@dataclass(frozen=True)
+class _Batch:
+    conversion: Conversion
+    snippets: Sequence[Snippet]
+    results: list[list[torch.Tensor]]
 
 
 @dataclass
 class ConvertedCalls:
     convert: Convert
-    _ahead: dict[str, list[tuple[Snippet, list[torch.Tensor]]]] = field(default_factory=dict)
-    _alone: dict[str, Conversion] = field(default_factory=dict)
+    # Gives the matmul precision of the moment, which a conversion may build in.
+    precision: Callable[[], str]
+    # Whether running a batch again, with other values for one call, is cheaper than converting.
+    reruns: bool
+    # By form, each batch that has such a snippet, and its place there.
+    _batched: dict[str, list[tuple[_Batch, int]]] = field(default_factory=dict)
+    _alone: dict[tuple[str, str], Conversion] = field(default_factory=dict)
+
+    def forget(self) -> None:
+        self._batched.clear()
+        self._alone.clear()
 
     def convert_ahead(self, snippets: Sequence[Snippet], beat: Callable[[], None]) -> None:
         """A batch that fails is split. `beat` is called before each conversion."""
-        self._ahead.clear()
         pending = [[each for each in snippets if not each.draws]]
         while pending:
-            if len(batch := pending.pop()) < 2:
+            if len(part := pending.pop()) < 2:
                 continue
             beat()
+            conversion = None
             try:
-                results = self._converted(batch)(batch)
-            except Exception:
-                pending += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
+                conversion = self._converted(part)
+                batch = _Batch(conversion, part, conversion(part))
+            except Exception as error:
+                pending += _split(part, conversion, error)
                 continue
-            for each, found in zip(batch, results, strict=True):
-                self._ahead.setdefault(each.form, []).append((each, found))
+            for at, each in enumerate(part):
+                self._batched.setdefault(each.form, []).append((batch, at))
 
-    def take_ahead(self, snippet: Snippet) -> list[torch.Tensor] | None:
-        """What it gave in a batch. That is handed out once."""
-        known = self._ahead.get(snippet.form, [])
-        for at, (other, _) in enumerate(known):
-            if all(map(_is_same, snippet.tensors.values(), other.tensors.values())):
-                return known.pop(at)[1]
-        return None
+    def leave_batch(self, form: str) -> None:
+        """From now on, such snippets are converted alone."""
+        self._batched.pop(form, None)
 
-    def alone(self, snippet: Snippet) -> Conversion:
+    def run(self, snippet: Snippet) -> Converted:
         """Raises Unsupported if PyTorch cannot export it."""
-        found = self._alone.pop(snippet.form, None) or self._converted([snippet])
-        self._alone = dict([*self._alone.items(), (snippet.form, found)][-_KEPT:])
+        places = self._batched.get(snippet.form, [])
+        for batch, at in places:
+            if all(map(_is_same, snippet.tensors.values(), batch.snippets[at].tensors.values())):
+                return Converted(batch.conversion.ops[at], batch.results[at], in_batch=True)
+        for batch, at in places[: self.reruns]:
+            try:
+                results = batch.conversion(
+                    [*batch.snippets[:at], snippet, *batch.snippets[at + 1 :]]
+                )
+            except Exception:
+                break
+            return Converted(batch.conversion.ops[at], results[at], in_batch=True)
+        conversion = self._convert_alone(snippet)
+        try:
+            return Converted(conversion.ops[0], conversion([snippet])[0])
+        except Exception as error:
+            return Converted(conversion.ops[0], error.with_traceback(None))
+
+    def _convert_alone(self, snippet: Snippet) -> Conversion:
+        key = (snippet.form, self.precision())
+        found = self._alone.pop(key, None) or self._converted([snippet])
+        self._alone = dict([*self._alone.items(), (key, found)][-_KEPT:])
         return found
 
     def leftovers(self, snippet: Snippet) -> list[Leftover]:
         """The calls that the converter was left with, as the CPU makes them."""
-        program, found = self.alone(snippet).programs[-1], list[Leftover]()
+        program, found = self._convert_alone(snippet).programs[-1], list[Leftover]()
 
         class Interpreter(torch.fx.Interpreter):
             def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -167,6 +218,35 @@ class ConvertedCalls:
         except Exception as error:
             found.error = error
         return found
+
+
+def _split(
+    snippets: list[Snippet], conversion: Conversion | None, error: Exception
+) -> list[list[Snippet]]:
+    """By the first op that the error names, or else in halves. This only saves conversions."""
+    if conversion and (named := _OP.search(str(error))):
+        name = f"aten.{named[1]}"
+        has_op = [any(str(op.overloadpacket) == name for op in ops) for ops in conversion.ops]
+        parts = [
+            [s for s, has in zip(snippets, has_op, strict=True) if has == wanted]
+            for wanted in (True, False)
+        ]
+        if all(parts):
+            return parts
+        # The op may well fail in them all, and trying halves would then double the work.
+        if parts[0] and len(snippets) <= _FEW:
+            return []
+    return [snippets[: len(snippets) // 2], snippets[len(snippets) // 2 :]]
+
+
+def _computing_nodes(results: Sequence[Any]) -> list[torch.fx.Node]:
+    """Those that the results depend on."""
+    seen, pending = set(), [each for each in results if isinstance(each, torch.fx.Node)]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return [node for node in seen if _computes(node.target)]
 
 
 def _inputs(snippets: Sequence[Snippet]) -> list[torch.Tensor]:

@@ -8,48 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.export._trace  # Here, and not in each worker.
 from torch.export import ExportedProgram
 
-from opcov.backends.base import Adapter, Dialect, Evidence
-from opcov.backends.converted_calls import ConvertedCalls
+from opcov.backends.base import Adapter, Dialect
 from opcov.backends.descriptors import converter_target
-from opcov.backends.routes import Caller, Harness, Route, Routes
-from opcov.calls.exporting import Inputs, as_returned, as_tensor, export, export_flat, flat_inputs
+from opcov.calls.exporting import as_returned, as_tensor, export
 from opcov.errors import OpcovError, suggestion
-from opcov.records.backends import Settings
 from opcov.records.jobs import Code
-from opcov.records.modes import Mode
-from opcov.records.names import without_overload
-from opcov.records.verdicts import Lowering
 
 
 class Converter(Adapter):
+    """It defines `convert` and `export_route`."""
+
     cure_kinds: tuple[str, ...] = ()
     is_converter = True
-    routes = "opcov.backends.converter:ConverterRoutes"
-
-    def __init__(self, name: str, settings: Settings) -> None:
-        super().__init__(name, settings)
-        self.calls = ConvertedCalls(self.convert)
+    scripts: tuple[str, ...] = ()
 
     def start(self) -> None:
         self.device, self.platform, self.precision = torch.device("cpu"), "cpu", "highest"
-
-    def convert(self, program: ExportedProgram) -> Callable[..., Any]:
-        """The result takes the program's inputs as CPU tensors, and returns tensors or arrays."""
-        raise NotImplementedError
-
-    def lowering_of(self, op: Any) -> Lowering:
-        """What answers for an overload that the converter is left with."""
-        name = without_overload(str(op))
-        return Lowering(name, name)
-
-    def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
-        # A call that writes is given a clone to write to.
-        left = [each for each in evidence.lowerings if each.op != "aten.clone"]
-        own = [each for each in evidence.lowerings if each.op == label]
-        return own[0] if own else left[0] if len(left) == 1 else Lowering(label, label)
 
     def support(self, op: Any) -> str:
         return "unknown"
@@ -57,22 +33,6 @@ class Converter(Adapter):
     def code(self) -> Code:
         """The survey covers every file that the converter loads."""
         return Code("", "")
-
-
-class ConverterRoutes(Routes):
-    adapter: Converter
-
-    def of(self, mode: Mode) -> list[Route]:
-        def bind(program: ExportedProgram, harness: Harness) -> Caller:
-            run = self.adapter.convert(program)
-
-            def call(inputs: Inputs) -> Any:
-                with torch.no_grad():
-                    return as_returned(program, run(*flat_inputs(inputs))), {}
-
-            return call
-
-        return [Route(self.adapter.export_route or "convert", bind, "none", export_flat)]
 
 
 class UsersConverter(Converter):
@@ -99,11 +59,11 @@ class UsersConverter(Converter):
 
     def dialect(self) -> Dialect:
         if self._location.endswith(".py"):
-            made = f"runpy.run_path({self._location!r})[{self._name!r}](program)"
+            made = f"runpy.run_path({self._location!r})[{self._name!r}]"
             folder = f"sys.path.insert(0, {str(Path(self._location).parent)!r})"
-            return Dialect("cpu", ("runpy", "sys"), (folder,), converter=made)
-        made = f"{self._location}.{self._name}(program)"
-        return Dialect("cpu", (self._location,), converter=made)
+            return Dialect("cpu", ("runpy", "sys"), (folder,), converter=_by_call(made))
+        made = f"{self._location}.{self._name}"
+        return Dialect("cpu", (self._location,), converter=_by_call(made))
 
     def _imported(self) -> Any:
         if not self._location.endswith(".py"):
@@ -141,3 +101,10 @@ class UsersConverter(Converter):
             self.narrows = as_tensor(as_returned(program, found)).dtype == torch.int32
         except (TypeError, ValueError) as error:
             raise OpcovError(f"What {what} returned must give tensors or arrays: {error}") from None
+
+
+def _by_call(function: str) -> tuple[str, ...]:
+    return (
+        f"outputs = torch.utils._pytree.tree_leaves({function}(program)(*inputs))",
+        "outputs = [t if torch.is_tensor(t) else torch.tensor(t.__array__()) for t in outputs]",
+    )

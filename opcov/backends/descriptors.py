@@ -41,6 +41,11 @@ class Descriptor:
         """What `opcov env create` installs for it, if anything."""
         return VERSION_SETS[self.name].requirements if self.name in VERSION_SETS else ""
 
+    @property
+    def package(self) -> str:
+        """The one that holds its lowerings."""
+        return self.packages[0] if self.packages else self.name
+
     def is_counter(self, name: str) -> bool:
         return bool(self.counters) and name.startswith(self.counters)
 
@@ -80,6 +85,7 @@ _TABLE = (
         "opcov.backends.onnx:Onnx",
         is_converter=True,
         packages=("onnxscript", "onnxruntime"),
+        is_python=True,
     ),
 )
 BUILT_IN = {descriptor.name: descriptor for descriptor in _TABLE}

@@ -1,27 +1,31 @@
 """torch.onnx's dynamo exporter, whose lowerings are onnxscript's, and ONNX Runtime on the CPU."""
 
 import functools
+import importlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import onnxruntime
-import onnxscript
 import torch
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 from torch.export import ExportedProgram
-from torch.onnx._internal.exporter import _errors, _registration
 
 from opcov.backends.base import Dialect
 from opcov.backends.converter import Converter
-from opcov.backends.fingerprint import short_path
+from opcov.backends.fingerprint import digest_files, files_of, short_path
+from opcov.backends.reach import Reach
 from opcov.calls import operations
 from opcov.errors import one_line
 from opcov.records.backends import Settings
+from opcov.records.gate import Entry, Outline
+from opcov.records.jobs import Code
 from opcov.records.names import base_name, without_overload
 from opcov.records.verdicts import Lowering
 
+_EXPORTER = "torch.onnx._internal.exporter"
+_TORCH_LIB = "onnxscript.function_libs.torch_lib"
 _UNDISPATCHED = re.compile(r"found for <\w+\(op='([\w.]+)', overload='(\w+)'\)>")
 _RUNTIME_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _RUNTIME_ERRORS = (runtime.Fail, runtime.InvalidArgument, runtime.InvalidGraph)
@@ -41,12 +45,20 @@ class GraphRefused(Exception):
 
 class Onnx(Converter):
     export_route: str | None = "torch.onnx.export"
+    preloads = ("onnx", "onnx_ir")
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
-        self.package, self.libraries = onnxscript, [torch, onnxscript, onnxruntime]
+        # Not before now, since a gate first chooses which copy of onnxscript to import.
+        self.package = importlib.import_module("onnxscript")
+        self.libraries = [torch, self.package, onnxruntime]
+        # Read now, since a maintainer may edit the files while the check runs.
+        self._digest = digest_files(files_of(self.package))
+        self._errors = importlib.import_module(f"{_EXPORTER}._errors")
+        self._scripts: set[Any] = set()
+        self._note_calls_of(self.package.OnnxFunction)
         # Each export builds this table anew, which takes longer than converting a call does.
-        registry: Any = _registration.ONNXRegistry
+        registry: Any = importlib.import_module(f"{_EXPORTER}._registration").ONNXRegistry
         registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
         opset = inspect.signature(torch.onnx.export).parameters["opset_version"].default
         self._registry = registry.from_torchlib(opset_version=opset or _default_opset())
@@ -56,7 +68,7 @@ class Onnx(Converter):
             made: Any = torch.onnx.export(program, (), dynamo=True, verbose=False)
         except torch.onnx.OnnxExporterError as error:
             cause = _first_cause(error)
-            if isinstance(cause, _errors.DispatchError):
+            if isinstance(cause, self._errors.DispatchError):
                 raise cause from None
             raise ExporterError(one_line(cause)) from None
         try:
@@ -78,17 +90,49 @@ class Onnx(Converter):
         return run
 
     def missing_op(self, error: BaseException) -> str | None:
-        found = isinstance(error, _errors.DispatchError) and _UNDISPATCHED.search(str(error))
+        found = isinstance(error, self._errors.DispatchError) and _UNDISPATCHED.search(str(error))
         return f"{found[1]}.{found[2]}" if found else None
 
     def lowering_of(self, op: Any) -> Lowering:
         for each in self._registry.get_decomps(op):
-            made = each.onnx_function
-            code = getattr(made, "func", getattr(made, "function", made)).__code__
+            code = _python_of(each.onnx_function).__code__
             if not each.is_complex:
                 file, name = short_path(code.co_filename), without_overload(str(op))
                 return Lowering(f"{file}:{code.co_name}", name, f"{file}:{code.co_firstlineno}")
         return super().lowering_of(op)
+
+    def _note_calls_of(self, scripted: Any) -> None:
+        original = scripted.__call__
+
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            self._scripts.add(function.function)
+            return original(function, *args, **kwargs)
+
+        scripted.__call__ = call
+
+    def take_scripted(self) -> Collection[Callable[..., Any]]:
+        taken, self._scripts = self._scripts, set()
+        return taken
+
+    def code(self) -> Code:
+        return Code(self._digest, self._digest)
+
+    def outline(self, root: str, modules: Collection[str]) -> Outline:
+        table = importlib.import_module(f"{_TORCH_LIB}.registration").default_registry
+        kinds = (self.package.OnnxFunction, self.package.TracedOnnxFunction)
+        opsets = self.package.values.Opset.cache.values()
+        reach, entries = Reach(root, modules, (table, *kinds, *opsets)), {}
+        for name, found in table.items():
+            key = name.replace("::", ".") + ".default" * ("." not in name)
+            digest, lines, _ = reach.of(list(map(_python_of, (*found.overloads, *found.complex))))
+            source = "{}:{}".format(*lines[0]) if lines else None
+            entries[key] = Entry(without_overload(key), source, digest, lines)
+        # The optimizer and the rewriter see every graph.
+        others = (each for each in reach.loaded() if not each.__name__.startswith(_TORCH_LIB))
+        values = (value for module in others for _, value in sorted(vars(module).items()))
+        code = [each for each in values if inspect.isfunction(each) or inspect.isclass(each)]
+        digest, lines, _ = Reach(root, modules, (table, *opsets)).of(code)
+        return Outline(entries, Entry("", None, digest, lines), reach.files())
 
     def support(self, op: Any) -> str:
         if self._registry.is_registered(op):
@@ -98,7 +142,9 @@ class Onnx(Converter):
         return "decomposed" if is_known else "absent"
 
     def dialect(self) -> Dialect:
-        return Dialect("cpu", converter="torch.onnx.export(program, dynamo=True)")
+        return Dialect(
+            "cpu", converter=("outputs = torch.onnx.export(program, dynamo=True)(*inputs)",)
+        )
 
     def registration(self, op: str) -> str:
         packet: Any = operations.resolve(op)
@@ -112,6 +158,11 @@ class Onnx(Converter):
             f"def aten_{base_name(op)}({parameters}):\n"
             "    ...  # Build the result from `op`, the ONNX opset.\n```"
         )
+
+
+def _python_of(lowering: Any) -> Any:
+    """The function that a traced or a scripted lowering was made from."""
+    return getattr(lowering, "func", getattr(lowering, "function", lowering))
 
 
 def _default_opset() -> int:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+from torch.export import ExportedProgram
 
 from opcov.backends.base import Adapter
 from opcov.backends.dynamo import compiling_around
-from opcov.calls.exporting import Inputs
+from opcov.calls.exporting import Inputs, as_returned, export_flat, flat_inputs
 from opcov.records.modes import Mode
 
 Gradients = dict[str, torch.Tensor | None]
@@ -104,7 +105,7 @@ class Routes:
     def of(self, mode: Mode) -> list[Route]:
         """The main route comes first."""
         if mode.exports:
-            return [Route(EXPORTED, by_call), *self._converted()]
+            return [self.converted() if self.adapter.export_route else Route(EXPORTED, by_call)]
         if mode.differentiates:
             return self.training()
         return [self.compiled() if mode.compiles else self.eager]
@@ -120,18 +121,14 @@ class Routes:
 
         return Route("torch.compile", bind, "graph")
 
-    def _converted(self) -> list[Route]:
-        def convert(module: torch.nn.Module, inputs: Inputs) -> Callable[..., Any]:
-            with torch.no_grad():
-                program = torch.export.export(module, *inputs, strict=False)
-                # PyTorch would write code that guards their shapes, and nobody would run it.
-                program.example_inputs = None
-                run, count = (
-                    self.adapter.exported(program),
-                    len(program.graph_signature.user_outputs),
-                )
-            # Inputs that the program writes to come first.
-            return lambda *tensors: run(*tensors)[-count:]
+    def converted(self) -> Route:
+        def bind(program: ExportedProgram, harness: Harness) -> Caller:
+            run = self.adapter.convert(program)
 
-        name = self.adapter.export_route
-        return [Route(name, by_call, "none", convert)] if name else []
+            def call(inputs: Inputs) -> tuple[Any, Gradients]:
+                with torch.no_grad():
+                    return as_returned(program, run(*flat_inputs(inputs))), {}
+
+            return call
+
+        return Route(self.adapter.export_route or EXPORTED, bind, "none", export_flat)

@@ -1,10 +1,13 @@
 """PyTorch/XLA. Its lowerings are C++, so its counters tell what ran where."""
 
 import contextlib
+import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -22,12 +25,15 @@ from opcov.records.verdicts import Lowering
 
 # Counted for every in-place call and every scalar read.
 _BOOKKEEPING = ("xla::_propagate_xla_data", "aten::_local_scalar_dense")
+# The converter refuses the ops that would fall back to the CPU.
+_NOT_CONVERTED = re.compile(r"ops not capturable by Pytorch/XLA: (\w+::\w+)")
 
 
 class TorchXla(Adapter):
     # Its cache of compiled programs confuses some that differ only in shape, as for `exponential_`.
     order_matters = True
     is_lazy = True
+    export_route: str | None = "exported_program_to_stablehlo"
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -65,6 +71,19 @@ class TorchXla(Adapter):
 
         program = super().compiled(fed)
         return lambda *tensors: program(self.upload(torch.tensor(True)), *tensors)
+
+    def convert(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
+        stablehlo = importlib.import_module("torch_xla.stablehlo")
+        try:
+            converted = stablehlo.exported_program_to_stablehlo(program)
+        finally:
+            # One that raises leaves this on, and every later scalar would become a constant.
+            torch_xla._XLAC._set_xla_all_numbers_special_scalars(False)
+        return lambda *tensors: self.to_host(converted(*tensors))
+
+    def missing_op(self, error: BaseException) -> str | None:
+        found = _NOT_CONVERTED.search(str(error))
+        return found[1].replace("::", ".") if found else super().missing_op(error)
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[Evidence]:
@@ -111,6 +130,13 @@ class TorchXla(Adapter):
             test_file="test/test_operations.py",
             test_class="test_utils.XlaTestCase",
             compiled='torch.compile(function, backend="openxla")',
+        )
+
+    def export_dialect(self) -> Dialect:
+        dialect = self.dialect()
+        line = "outputs = torch_xla.stablehlo.exported_program_to_stablehlo(program)(*inputs)"
+        return replace(
+            dialect, imports=(*dialect.imports, "torch_xla.stablehlo"), converter=(line,)
         )
 
     def code(self) -> Code:

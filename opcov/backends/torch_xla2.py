@@ -10,7 +10,6 @@ class TorchXla2(Torchax):
     import_name = "torch_xla2"
     # workaround.py is for torchax alone, so a detour would be of no use to offer.
     cure_kinds = ("twin", "decomposition")
-    export_route = None
 
     def __init__(self, name: str, settings: Settings) -> None:
         # Otherwise the import starts JAX, whose threads do not survive a fork.

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -23,10 +24,14 @@ from opcov.records.backends import Settings
 from opcov.records.gate import Entry, Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
-from opcov.records.names import base_name
+from opcov.records.names import base_name, without_overload
 from opcov.records.verdicts import Kind, Lowering
 
 _NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
+# The converter asserts that its table has the op, and has it as a function of JAX arrays.
+_NOT_CONVERTED = re.compile(
+    r"(?:[\w.]+\.\w+|Operator\(.*)\n\nWhile executing .*?target=torch\.ops\.([\w.]+)"
+)
 # Each compiled program holds memory and several memory mappings, of which a process has 65,530.
 _MAX_COMPILED = 2000
 # The later one wins.
@@ -161,10 +166,25 @@ class Torchax(Adapter):
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax_transforms.jit(self.env, self.owns, function)
 
-    def exported(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
+    def convert(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
         export = importlib.import_module(f"{self.import_name}.export")
-        states, function = export.exported_program_to_jax(program)
-        return lambda *tensors: self.env.j2t_iso(function(states, [t.jax() for t in tensors]))
+        weights, function = export.exported_program_to_jax(program)
+
+        def run(*tensors: Any) -> Any:
+            self._limit_compiled()
+            moved: list[Any] = list(map(self.upload, tensors))
+            return function(weights, [tensor.jax() for tensor in moved])
+
+        return run
+
+    def lowering_of(self, op: Any) -> Lowering:
+        keys = (op, op.overloadpacket)
+        for key in keys:
+            self._note_lookup(key)
+        table = self.package.ops.ops_registry.all_aten_ops
+        found = (self._describe(operations.name_of(k), table[k].func) for k in keys if k in table)
+        name = without_overload(str(op))
+        return next(found, Lowering(name, name))
 
     def vjp(
         self,
@@ -181,6 +201,11 @@ class Torchax(Adapter):
 
     def _count_compilation(self, event: str, *_: Any, **__: Any) -> None:
         self._compiled += event.endswith("/backend_compile_duration")
+
+    def _limit_compiled(self) -> None:
+        if self._compiled > _MAX_COMPILED:
+            jax.clear_caches()
+            self._compiled = 0
 
     def running(self) -> Any:
         return self.env
@@ -207,9 +232,7 @@ class Torchax(Adapter):
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[Evidence]:
-        if self._compiled > _MAX_COMPILED:
-            jax.clear_caches()
-            self._compiled = 0
+        self._limit_compiled()
         self._evidence = Evidence()
         try:
             yield self._evidence
@@ -231,11 +254,8 @@ class Torchax(Adapter):
         return jax.default_matmul_precision("highest")
 
     def missing_op(self, error: BaseException) -> str | None:
-        if isinstance(error, AssertionError) and error.args:
-            # This is how the interpreter of exported programs refuses an op.
-            refused = getattr(error.args[0], "torch_op", error.args[0])
-            if isinstance(refused, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-                return str(refused)
+        if isinstance(error, AssertionError) and (refused := _NOT_CONVERTED.match(str(error))):
+            return refused[1]
         found = _NO_LOWERING.search(str(error))
         if found is None:
             return super().missing_op(error)
@@ -275,6 +295,15 @@ class Torchax(Adapter):
             gradient=f"{interop}.torch_view(jax.grad({interop}.jax_view(function), wrt))",
             autocast=f"{self.import_name}.amp.autocast(device, {{}})",
         )
+
+    def export_dialect(self) -> Dialect:
+        dialect, name = self.dialect(), self.import_name
+        converter = (
+            f"weights, function = {name}.export.exported_program_to_jax(program)",
+            f"arrays = function(weights, [{name}.ops.mappings.t2j(each) for each in inputs])",
+            f"outputs = [{name}.ops.mappings.j2t(jax.numpy.asarray(each)) for each in arrays]",
+        )
+        return replace(dialect, imports=(*dialect.imports, f"{name}.export"), converter=converter)
 
     def registration(self, op: str) -> str:
         module = importlib.import_module(f"{self.import_name}.ops.jaten")

@@ -1,10 +1,12 @@
 """Exported programs as converters get them, and converters' results as the programs return them."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.export._trace  # In the fork server, and not in each worker.
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -28,6 +30,20 @@ def export(
         return torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
+
+
+@functools.cache
+def lighten_decomposing() -> None:
+    """Each decomposition looks up all of PyTorch's composite ops some twenty times over.
+
+    That is a quarter of what converting one call costs, and is needed only once they have changed.
+    """
+    utils: Any = torch._export.utils
+    if look_up := getattr(utils, "_materialize_cpp_cia_ops", None):
+        listed = torch._C._dispatch_get_registrations_for_dispatch_key
+        once = functools.cache(lambda count: look_up())
+        utils._materialize_cpp_cia_ops = lambda: once(len(listed("CompositeImplicitAutograd")))
+        utils._collect_all_valid_cia_ops()
 
 
 def flat_inputs(inputs: Inputs) -> list[torch.Tensor]:

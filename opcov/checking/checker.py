@@ -17,7 +17,15 @@ from opcov.checking.whole_models import WholeModelChecks
 from opcov.errors import OpcovError
 from opcov.records.backends import BackendInfo
 from opcov.records.cases import Case
-from opcov.records.jobs import BUDGET, WHOLE_MODEL_BUDGET, CaseJob, ProbeJob, Table, TableJob
+from opcov.records.jobs import (
+    BUDGET,
+    CONVERTED_AT_ONCE,
+    WHOLE_MODEL_BUDGET,
+    CaseJob,
+    ProbeJob,
+    Table,
+    TableJob,
+)
 from opcov.records.options import Scope
 from opcov.records.traces import Trace
 from opcov.records.verdicts import Cause, State, Verdict, WholeModel
@@ -31,8 +39,6 @@ from opcov.runtime.resources import Resources
 
 # How many like verdicts must hold up in workers of their own.
 _ALONE = 4
-# The calls that a converter gets as one program.
-_CONVERTED = 48
 
 
 @dataclass(frozen=True)
@@ -136,10 +142,9 @@ class BackendChecker:
     ) -> dict[str, Verdict]:
         """Whole-model checks run between the cases, as these allow."""
         checks = checks or WholeModelChecks((), order_matters=False, known={})
-        converts = describe(self._spec.name).is_converter
-        # A converted model reuses nothing that its calls were converted to.
-        owners = {} if converts else checks.owners
         by_id = {case.id: case for case in cases}
+        # A converted model reuses nothing that its calls were converted to.
+        owners = {c: model for c, model in checks.owners.items() if not by_id[c].call.exported}
         verdicts = self._recalled(by_id, owners.keys() | checks.settled)
         self.cached.update(verdicts)
         wanted = (c for c in by_id.values() if c.id not in verdicts)
@@ -147,7 +152,7 @@ class BackendChecker:
             [replace(job, originals=self._originals_of(job.case.id)) for job in batch]
             for batch in in_batches(wanted, owners, self._scope.full_size)
         ]
-        batches = _converted_together(batches) if converts else batches
+        batches = _converted_together(batches)
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted, later = [], list[GraphJob]()
         # Models whose cases are all known have no worker to follow, and are left for last.
@@ -317,12 +322,17 @@ def in_batches(
 
 def _converted_together(batches: list[list[CaseJob]]) -> list[list[CaseJob]]:
     """An op's calls tend to fail together, so they are kept from splitting other ops' batches."""
-    jobs = sorted((job for batch in batches for job in batch), key=lambda job: job.case.call.op)
-    parts = (jobs[at : at + _CONVERTED] for at in range(0, len(jobs), _CONVERTED))
+    jobs = [job for batch in batches for job in batch if job.case.call.exported]
+    jobs.sort(key=lambda job: job.case.call.op)
+    parts = (jobs[at : at + CONVERTED_AT_ONCE] for at in range(0, len(jobs), CONVERTED_AT_ONCE))
+    others = ([job for job in batch if not job.case.call.exported] for batch in batches)
     return [
-        [replace(part[0], ahead=ahead), *part[1:]]
-        for part in parts
-        for ahead in [tuple(case for job in part for case in job.originals or (job.case,))]
+        *filter(None, others),
+        *(
+            [replace(part[0], ahead=ahead), *part[1:]]
+            for part in parts
+            for ahead in [tuple(case for job in part for case in job.originals or (job.case,))]
+        ),
     ]
 
 
@@ -337,9 +347,8 @@ def _one_of_each_kind(cases: Iterable[Case]) -> Iterable[Case]:
     ):
         call, tensors = case.call, tuple((len(t.shape), t.dtype) for t in case.tensors)
         if case.unchecked is None and case.reader is None and not call.vmap:
-            kinds.setdefault(
-                (call.op, len(call.args), *call.kwargs, tensors, call.jit, call.wrt), case
-            )
+            how = (call.jit, call.exported, call.wrt)
+            kinds.setdefault((call.op, len(call.args), *call.kwargs, tensors, how), case)
     return kinds.values()
 
 

@@ -169,6 +169,8 @@ def _explain_jobs(found: list[tuple[Case, Cause]]) -> list[ExplainJob]:
 def _remedy_job(found: list[tuple[Case, Cause]], verdicts: Mapping[str, Verdict]) -> RemedyJob:
     # No one cure can pass a case that has two causes.
     cases = [case for case, cause in found if len(verdicts[case.id].causes) == 1]
+    # What cures a call is mostly not met by a converter, whose own failures are cured apart.
+    cases = [case for case in cases if not case.call.exported] or cases
     is_hang = any(cause.verdict == "timeout" for _, cause in found)
     lowerings = tuple(dict.fromkeys(cause.lowering for _, cause in found))
     return RemedyJob(found[0][1], () if is_hang else _spread(cases), lowerings)

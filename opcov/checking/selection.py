@@ -32,7 +32,7 @@ def as_checked(trace: Trace, scope: Scope) -> Trace:
     modes = {}
     for mode in scope.modes:
         recording = recording_for(trace, mode)
-        if cast or MODES[mode].compiles:
+        if cast or MODES[mode].compiles or MODES[mode].exports:
             uses = (replace(use, case=_derived(use.case, mode, cast)) for use in recording.uses)
             recording = replace(recording, uses=tuple(uses))
         modes[mode] = recording
@@ -46,6 +46,8 @@ def _derived(case: Case, mode: str, cast: str | None) -> Case:
     # Views share memory, or fail to, before a compiler sees anything.
     if MODES[mode].compiles and case.reader is None and case.unchecked is None:
         case = replace(case, call=replace(case.call, jit=True))
+    if MODES[mode].exports:
+        case = replace(case, call=replace(case.call, exported=True))
     return case
 
 

@@ -137,8 +137,9 @@ class WholeModelChecks:
 
 
 def _recorded(case: Case) -> str:
-    """A Graph knows its cases as they were recorded, which is not compiled."""
-    return replace(case, call=replace(case.call, jit=False)).id if case.call.jit else case.id
+    """A Graph knows its cases as they were recorded, neither compiled nor exported."""
+    call = replace(case.call, jit=False, exported=False)
+    return replace(case, call=call).id if case.call.jit or case.call.exported else case.id
 
 
 def _is_loud(verdict: Verdict) -> bool:

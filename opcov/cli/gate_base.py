@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, describe, installed
+from opcov.backends.descriptors import BUILT_IN, CONVERTER_PREFIX, DEFAULT_BACKEND, installed
 from opcov.cli import flags
 from opcov.cli.gate_request import Request
 from opcov.errors import OpcovError
@@ -31,9 +31,9 @@ def compare_with_ref(ref: str, request: Request, result: GateResult) -> None:
     repository.commit(ref)
     modules = _modules(repository)
     spec = _backend(modules, request)
-    if describe(spec.name).is_converter:
+    if spec.name.startswith(CONVERTER_PREFIX):
         raise OpcovError(
-            f"--base cannot follow a diff of {spec.name} to its ops. Gate it on some models, with "
+            f"--base knows no table of lowerings behind {spec.name}. Gate it on some models, with "
             "--baseline or --against."
         )
     other = resolve_backend(request.against) if request.against else None
@@ -64,10 +64,8 @@ def _modules(repository: Repository) -> dict[str, list[Path]]:
     """By backend, its packages in the checkout. A plug-in's is its adapter's, or its namesake."""
     found = {}
     for name, descriptor in installed().items():
-        if descriptor.is_converter:
-            continue
         own = [re.split(r"[.:]", descriptor.adapter)[0]] * (name not in BUILT_IN)
-        if paths := next(filter(None, map(repository.modules, (*own, name))), None):
+        if paths := next(filter(None, map(repository.modules, (*own, descriptor.package))), None):
             found[name] = paths
     return found
 

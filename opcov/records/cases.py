@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -52,6 +52,8 @@ class Call:
     vmap: tuple[tuple[int, str], ...] = ()
     # The backend runs the call compiled.
     jit: bool = False
+    # A backend that has a converter gets the call as an exported program.
+    exported: bool = False
     # The inputs that a training step differentiates this call by.
     wrt: tuple[int, ...] = ()
     # Set only while checking: the call returns those gradients in place of its result.
@@ -103,6 +105,12 @@ class Case:
         # Leaving defaults out keeps ids stable when a later release adds a field.
         text = json.dumps(self, default=_without_defaults, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @cached_property
+    def baseline_id(self) -> str:
+        """A baseline gives the mode beside it, and so knows an exported call by its plain id."""
+        call = self.call
+        return replace(self, call=replace(call, exported=False)).id if call.exported else self.id
 
     @property
     def summary(self) -> str:

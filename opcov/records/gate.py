@@ -138,6 +138,8 @@ class ExamineJob:
     # The code whose execution is to be reported, and the build's folder if it has one.
     watched: frozenset[Span] = frozenset()
     root: str = ""
+    # For a converter, the cases of this job and the next ones, to convert at once.
+    ahead: tuple[Case, ...] = ()
 
     @property
     def patience(self) -> float:

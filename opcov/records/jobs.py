@@ -13,6 +13,8 @@ from opcov.records.verdicts import Lowering, State, Verdict
 BUDGET = 1 << 20
 # The same before a whole-model check, which would compile the call at its own size anyway.
 WHOLE_MODEL_BUDGET = 1 << 23
+# The calls that a converter gets as one program.
+CONVERTED_AT_ONCE = 48
 # The part of a survey that covers the backend's core.
 SHARED_CODE = "code that every op may depend on"
 

@@ -9,7 +9,6 @@ import torch
 
 from opcov.backends.base import Adapter, Evidence
 from opcov.backends.converted_calls import Snippet
-from opcov.backends.converter import Converter
 from opcov.calls import batching, gradients
 from opcov.calls.arguments import Devices, Unsupported, constant, tensors_in
 from opcov.calls.execute import as_function, invoke, run_on_cpu, store
@@ -34,8 +33,8 @@ class Attempt:
     # The error came before the call, from moving its inputs or from taking their views.
     in_setup: bool = False
     notes: list[str] = field(default_factory=list)
-    # It was converted as one program with other calls. The next attempt is of the call alone.
-    in_batch: bool = False
+    # The form of its snippet, if it was converted as one program with other calls.
+    batched_as: str | None = None
 
 
 class Backend:
@@ -49,6 +48,10 @@ class Backend:
         # What the latest attempt has to add to its verdict.
         self._notes: list[str] = []
         self._program: tuple[Trial, Callable[..., Any]] | None = None
+
+    def converts(self, call: Call) -> bool:
+        """Whether the call reaches the backend as an exported program."""
+        return self.adapter.is_converter or (call.exported and bool(self.adapter.export_route))
 
     @contextlib.contextmanager
     def answering(self, call: Call, label: str) -> Iterator[None]:
@@ -172,6 +175,17 @@ class Backend:
             attempt.error = error.with_traceback(None)
         return attempt
 
+    def _attempt_converted(self, trial: Trial) -> Attempt:
+        snippet = Snippet(trial.tensors, trial.views, trial.call)
+        found = self.adapter.converted_calls.run(snippet)
+        attempt = Attempt(batched_as=snippet.form if found.in_batch else None)
+        attempt.evidence.lowerings = list(dict.fromkeys(map(self.adapter.lowering_of, found.ops)))
+        if isinstance(found.results, Exception):
+            return replace(attempt, error=found.results)
+        returned, slots = snippet.outcome(found.results)
+        arguments = {slot: slots[slot] for slot in trial.call.inputs}
+        return replace(attempt, result=Result.of(returned, arguments))
+
     def _devices(self, call: Call) -> Devices:
         devices = {"backend": self.adapter.device, "batched": self.adapter.device}
         if call.vmap:
@@ -183,8 +197,8 @@ class Backend:
     def attempt(self, trial: Trial, label: str, seed: int = 0) -> Attempt:
         """A seed other than 0 asks for one more draw from a trial that was just attempted."""
         with self.answering(trial.call, label):
-            if isinstance(self.adapter, Converter):
-                return _attempt_converted(self.adapter, trial)
+            if self.converts(trial.call):
+                return self._attempt_converted(trial)
             if trial.call.jit:
                 return self._attempt_compiled(trial, is_repeat=seed != 0)
             try:
@@ -220,9 +234,12 @@ class Backend:
 
     def slots_after(self, trial: Trial, later_views: Sequence[Call]) -> Slots:
         """All the tensors, once the trial's call and then some views have been made."""
-        if isinstance(self.adapter, Converter):
+        if self.converts(trial.call):
             snippet = Snippet(trial.tensors, trial.views, trial.call, later_views)
-            return snippet.outcome(*self.adapter.calls.alone(snippet)([snippet]))[1]
+            results = self.adapter.converted_calls.run(snippet).results
+            if isinstance(results, Exception):
+                raise results
+            return snippet.outcome(results)[1]
         slots = self.prepare(trial)
         for call in (trial.call, *later_views):
             self.call(call, slots)
@@ -230,21 +247,6 @@ class Backend:
 
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.adapter.to_host(tensor)
-
-
-def _attempt_converted(converter: Converter, trial: Trial) -> Attempt:
-    snippet, attempt = Snippet(trial.tensors, trial.views, trial.call), Attempt()
-    found = converter.calls.take_ahead(snippet)
-    attempt.in_batch = found is not None
-    if found is None:
-        conversion = converter.calls.alone(snippet)
-        attempt.evidence.lowerings = list(map(converter.lowering_of, conversion.ops))
-        try:
-            (found,) = conversion([snippet])
-        except Exception as error:
-            return replace(attempt, error=error.with_traceback(None))
-    returned, slots = snippet.outcome(found)
-    return replace(attempt, result=Result.of(returned, {s: slots[s] for s in trial.call.inputs}))
 
 
 def _call_as_exported(

@@ -18,6 +18,7 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 
 from opcov.backends import startup
 from opcov.backends.base import Adapter
+from opcov.calls.exporting import lighten_decomposing
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.guidance import ExplainJob
 from opcov.records.jobs import CaseJob, Loaded
@@ -38,6 +39,8 @@ class Checker:
             importlib.import_module(module)
         self.adapter: Adapter = pkgutil.resolve_name(entry)(name, settings)
         # Once here, and not in each worker.
+        if self.adapter.export_route:
+            lighten_decomposing()
         for job in (CaseJob, GraphJob, ExplainJob):
             pkgutil.resolve_name(job.handler)
         if "OPCOV_PROGRAMS" in os.environ and (settings.imports or startup.patches()):

@@ -60,6 +60,10 @@ class Trial:
         """What the call returns on the CPU."""
         return run_on_cpu(self.call, self.on_cpu())
 
+    def making(self, call: Call) -> "Trial":
+        """With another call, which goes through a converter if this one does."""
+        return replace(self, call=replace(call, exported=self.call.exported))
+
     def without_views(self) -> "Trial":
         slots = self.on_cpu()
         return replace(self, tensors={slot: slots[slot] for slot in self.call.inputs}, views=())

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 from opcov.errors import OpcovError
-from opcov.records.modes import GENERATE
+from opcov.records.modes import GENERATE, Mode
 from opcov.tracers.cases.maker import Detail
 from opcov.tracers.loading import generation
 from opcov.tracers.loading.loaders import Model
@@ -32,4 +32,12 @@ def zoo_model(location: str, generates: bool = False) -> Model:
     model = make_revealing(replace(model, notes=(*model.notes, NOTE), detail=_DETAIL))
     if generates and not generation.can_generate(model.module):
         raise OpcovError(f"{location} does not generate.")
-    return generation.generating(model) if generates else model
+    return generation.generating(model) if generates else replace(model, variant=_for_mode)
+
+
+def _for_mode(model: Model, mode: Mode) -> Model:
+    """A cache object among the outputs would stop torch.export, so users turn that off."""
+    for layer in model.module.modules() if mode.exports else ():
+        if getattr(config := getattr(layer, "config", None), "use_cache", False):
+            config.use_cache = False  # type: ignore[union-attr]
+    return model

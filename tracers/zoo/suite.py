@@ -12,7 +12,7 @@ from opcov.tracers.messages import Target
 NAME = "zoo"
 LIBRARIES = ("transformers", "timm", "diffusers")
 # What the bundle holds of each model.
-MODES = ("eager", "train")
+MODES = ("eager", "export", "train")
 # Slow imports that many of a library's models need.
 SHARED = {
     "transformers": (

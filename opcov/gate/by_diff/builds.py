@@ -46,6 +46,7 @@ class Build:
         self, title: str, spec: BackendSpec, server: Server, root: str | None, resources: Resources
     ) -> None:
         self.title, self.spec, self.root = title, spec, root
+        self.converts = describe(spec.name).is_converter
         self._pool = DevicePool(server, resources)
         self.cache = Cache(Store(), None)
         self.deadline, self.is_head = math.inf, False
@@ -128,7 +129,10 @@ class Build:
             else:
                 groups[_shapes(case)].append(ExamineJob(case, how, watched, self.root or ""))
         batches = [g[at : at + _BATCH] for g in groups.values() for at in range(0, len(g), _BATCH)]
-        for done in self.run(sorted(batches, key=len, reverse=True), tag=_shapes_of_job):
+        # What runs while many cases are converted at once could be put down to none of them.
+        if self.converts and how in ("glance", "run") and not watched:
+            batches = _converted_together([job for batch in batches for job in batch])
+        for done in self._examined(sorted(batches, key=len, reverse=True)):
             if isinstance(done.result, Lost):
                 found[done.job.case.id] = seen_of_loss(done) if how != "trace" else Seen()
             elif isinstance(seen := done.result, Seen):
@@ -139,6 +143,16 @@ class Build:
                 if is_sure and is_whole(seen) and (seen.verdict is None or seen.verdict.repeatable):
                     self.cache.keep(f"{name} {done.job.case.id}", replace(seen, executed=()))
         return found
+
+    def _examined(self, batches: list[list[ExamineJob]]) -> Iterator[Done]:
+        """A case is not at fault for the loss of a worker that was converting others with it."""
+        again = []
+        for done in self.run(batches, tag=_shapes_of_job):
+            if isinstance(done.result, Lost) and done.job.ahead:
+                again.append([replace(done.job, ahead=())])
+            else:
+                yield done
+        yield from self.run(again) if again else ()
 
     def answers(self, jobs: Sequence[Any], kind: type[T]) -> list[T | str | None]:
         """For each job its result, or why it has none. None if the deadline came first."""
@@ -170,6 +184,12 @@ class Build:
             f"{name} does not start {self.title}, under {self.spec.python}: {why.rstrip('.')}."
             + (way_out if "No module" in why and describe(name).recipe else "")
         )
+
+
+def _converted_together(jobs: list[ExamineJob]) -> list[list[ExamineJob]]:
+    jobs = sorted(jobs, key=lambda job: job.case.call.op)
+    parts = (jobs[at : at + _BATCH] for at in range(0, len(jobs), _BATCH))
+    return [[replace(p[0], ahead=tuple(job.case for job in p)), *p[1:]] for p in parts]
 
 
 def _shapes(case: Case) -> Hashable:

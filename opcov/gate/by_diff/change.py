@@ -91,7 +91,16 @@ def change_of(repository: Repository, module: Path, ref: str, is_python: bool) -
         for file, (old, new) in repository.changed_files(commit, is_built).items()
         if not file.endswith("pyproject.toml") or _for_building(old) != _for_building(new)
     }
-    return Change(base, prefix, *repository.trees(root, names, commit), is_python, outside)
+    trees = map(_without_tests, repository.trees(root, names, commit))
+    return Change(base, prefix, next(trees), next(trees), is_python, outside)
+
+
+def _without_tests(tree: Tree) -> Tree:
+    """Some projects keep a module's tests beside it. One that other code names is no test."""
+    tests = {file for file in tree if file.endswith("_test.py")}
+    rest = b"\n".join(content for file, content in tree.items() if tests and file not in tests)
+    unnamed = {file for file in tests if PurePosixPath(file).stem.encode() not in rest}
+    return {file: content for file, content in tree.items() if file not in unnamed}
 
 
 def _with_neighbours(module: Path) -> set[str]:

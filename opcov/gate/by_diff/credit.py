@@ -116,7 +116,9 @@ class Credit:
         """Each call like a cured one is run. Of the others, one of each signature is."""
         corpus = self._corpus
         modes = {mode for run in self._fixed for _, mode in run.users}
-        mode = next((each for each in MODES if each in modes), None)
+        # The plan's cases went through a converter only if the backend is one.
+        shown = (name for name, each in MODES.items() if each.exports == self._runner.head.converts)
+        mode = next((name for name in shown if name in modes), None)
         ops = {run.case.call.op for run in self._fixed}
         alike = defaultdict(list)
         for kind in (kind for kind in corpus.counts if mode and kind[0] in ops):

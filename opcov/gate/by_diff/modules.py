@@ -42,7 +42,7 @@ def module_jobs(
         for name, job in (found or {}).items():
             if isinstance(job, str):
                 gaps.append(Gap("unmade", name, detail=job))
-            else:
+            elif job.mode.exports or not head.converts:
                 jobs.append(ModuleJob(name, job))
     return sorted(jobs, key=lambda job: job.name), gaps
 

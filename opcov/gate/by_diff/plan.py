@@ -24,6 +24,8 @@ from opcov.records.stems import stem
 RUN = 4
 # The work of an op's whole plan, the least for any op, and that for shared code.
 _WHOLE, _LEAST, _SHARED = 5000, 70, 50_000
+# A converter's plans have so many times less work, since each case takes it that much longer.
+_CONVERSION_COST = 3
 # So many ops may have whole plans. More than that share the work of fewer.
 _MOST_WHOLE, _WHOLE_AMONG_MANY = 32, 8
 _DTYPES = ("int64", "bfloat16", "bool", "float16", "uint8", "complex64", "int8", "int32", "int16")
@@ -77,16 +79,20 @@ class Batch:
 
 
 def plans_for(
-    ops: Sequence[AffectedOp], corpus: Corpus, first: Mapping[str, Sequence[Case]]
+    ops: Sequence[AffectedOp],
+    corpus: Corpus,
+    first: Mapping[str, Sequence[Case]],
+    converts: bool = False,
 ) -> list["Plan"]:
     """`first` has the cases that failed in the user's last run, by the op at fault."""
     total = sum(op.share for op in ops if op.keys)
     scale = 1 if total <= _MOST_WHOLE else _WHOLE_AMONG_MANY / total
+    cost = _CONVERSION_COST if converts else 1
     return [
         Plan(
             op,
             corpus,
-            max(int(_WHOLE * op.share * scale), _LEAST) if op.keys else _SHARED,
+            max(int(_WHOLE * op.share * scale / cost), _LEAST) if op.keys else _SHARED // cost,
             _of(op, first),
         )
         for op in ops

@@ -115,7 +115,7 @@ class ByDiff:
         session, change = self.session, self.change
         session.prepare(base, head, change, result)
         affected = self._affected(base, head, result)
-        plans = plans_for(affected.ops, session.corpus, self.last_run.by_op)
+        plans = plans_for(affected.ops, session.corpus, self.last_run.by_op, head.converts)
         runner = Runner(session.plain, base, head, session.corpus, change.python, plans)
         runner.executed.update(started.executed)
         self._set_deadline(runner, self.deadline)

@@ -87,7 +87,7 @@ class Runner:
         for plan, batch, runs in placed:
             if isinstance(batch.job, VaryJob) and batch.variety == "lengths":
                 self._measure(batch.job.case, runs)
-            waiting[plan] += _to_run(plan.op, batch, runs)
+            waiting[plan] += _to_run(plan.op, batch, runs, compiles=not self.head.converts)
         # A plain fault shows in a plan's first few cases, and then the others need not run.
         for runs in waiting.values():
             runs[:] = _compiled_first(runs)
@@ -116,7 +116,8 @@ class Runner:
         runs = [CaseRun(op.op, call_of(case), case) for case in cases]
         for run, original in zip(runs, originals, strict=False):
             run.original, run.users = original.id, self.corpus.users_of([original.id])
-        return runs
+        # A converter has no gradients.
+        return [run for run in runs if not (self.head.converts and run.case.call.wrt)]
 
     def _measure(self, original: Case, runs: Sequence[CaseRun]) -> None:
         for short, long in zip(runs[::2], runs[1::2], strict=False):
@@ -210,7 +211,7 @@ def _reaches(op: AffectedOp, run: CaseRun, seen: Seen | None) -> bool:
     )
 
 
-def _to_run(op: AffectedOp, batch: Batch, runs: list[CaseRun]) -> list[CaseRun]:
+def _to_run(op: AffectedOp, batch: Batch, runs: list[CaseRun], compiles: bool) -> list[CaseRun]:
     """Those that may differ. This adds the compiled forms of some to `runs`."""
     reaching = [run for run in runs if run.reaches]
     if batch.variety == "lengths":
@@ -232,9 +233,10 @@ def _to_run(op: AffectedOp, batch: Batch, runs: list[CaseRun]) -> list[CaseRun]:
     twins = [
         replace(run, case=replace(run.case, call=replace(run.case.call, jit=True)), host=None)
         for run in compiled
+        if compiles and batch.variety != "lengths"
     ]
-    runs += twins * (batch.variety != "lengths")
-    return [*differing, *same, *twins * (batch.variety != "lengths")]
+    runs += twins
+    return [*differing, *same, *twins]
 
 
 def _compiled_first(runs: list[CaseRun]) -> list[CaseRun]:

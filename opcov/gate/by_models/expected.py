@@ -34,7 +34,7 @@ class Expected:
         """Those that are not as expected. A case without a verdict says nothing."""
         groups = defaultdict(list)
         for case in cases:
-            groups[case.id if case.probe else self.key(case)].append(case)
+            groups[case.baseline_id if case.probe else self.key(case)].append(case)
         for key, (op, call) in self.calls.items():
             if key not in groups:
                 yield Comparison(op, call, None, _as_verdict(max(self.states[key])), None, (user,))
@@ -89,7 +89,7 @@ class Expectations:
             key = _by_id if is_same else _by_outline
             calls = {}
             for case in (use.case for use in pinned.uses):
-                states[key(case)].add(known.get(case.id, ("", OK))[1])
+                states[key(case)].add(known.get(case.baseline_id, ("", OK))[1])
                 calls[key(case)] = (case.call.op, "" if is_same else case.summary)
             return Expected(key, dict(states), calls, pinned.gaps)
         pin = self._baseline.models.get(where[2])
@@ -106,7 +106,7 @@ class Expectations:
 
 
 def _by_id(case: Case) -> str:
-    return case.id
+    return case.baseline_id
 
 
 def _by_op(case: Case) -> str:

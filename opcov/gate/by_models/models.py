@@ -62,7 +62,7 @@ class Models:
         return replace(trace, modes=modes)
 
     def _wants(self, use: Use) -> bool:
-        return use.case.id in self._blamed or selection.reaches(use, self._scope.ops)
+        return use.case.baseline_id in self._blamed or selection.reaches(use, self._scope.ops)
 
 
 class Side:
@@ -100,7 +100,9 @@ class Side:
                     if self.verdicts[case.id].outcome != "ok":
                         users[mode, case.id][model] = None
         return {
-            (name, mode, case): _entry(self.cases[case], self.verdicts[case], tuple(sorted(models)))
+            (name, mode, self.cases[case].baseline_id): _entry(
+                self.cases[case], self.verdicts[case], tuple(sorted(models))
+            )
             for (mode, case), models in users.items()
         }
 

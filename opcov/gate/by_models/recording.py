@@ -27,7 +27,7 @@ def record(
             raise OpcovError(
                 "With --op, an update cannot change the traces. Update without --op first."
             )
-        checked = {(side.info.name, case) for side in sides for case in side.cases}
+        checked = {(s.info.name, case.baseline_id) for s in sides for case in s.cases.values()}
         others = {
             k: e
             for k, e in old.entries.items()

@@ -19,9 +19,8 @@ def through_converter(
         f"inputs = ({given})",
         "expected = Model()(*(each.clone() for each in inputs))",
         "program = torch.export.export(Model(), inputs)",
-        f"converted = {dialect.converter}",
-        "results = torch.utils._pytree.tree_leaves(converted(*inputs))[-len(expected) :]",
-        "observed = [t if torch.is_tensor(t) else torch.tensor(t.__array__()) for t in results]",
+        *dialect.converter,
+        "observed = [each.cpu() for each in outputs[-len(expected) :]]",
     ]
     if has_complex:
         lines += [

@@ -42,11 +42,13 @@ def find_remedy(backend: Backend, job: RemedyJob) -> Remedy:
         return remedy
     trials = [Trial.of(reduced(case) or case) for case in job.cases]
     gradients = [gradient_trial(trial) for trial in trials if trial.call.wrt]
-    if cure := _first_cure(backend, lowering.op, [*trials, *gradients]):
+    # A converter has a table of its own, which no cure goes into.
+    converts = backend.converts(job.cases[0].call)
+    if not converts and (cure := _first_cure(backend, lowering.op, [*trials, *gradients])):
         remedy = replace(remedy, cure=cure, verified_on=len(job.cases))
         backend.notify(remedy)
     if describe(backend.adapter.name).patcher:
-        remedy = replace(remedy, suffices=_suffices(backend, job, trials))
+        remedy = replace(remedy, suffices=None if converts else _suffices(backend, job, trials))
         backend.notify(remedy)
         if fix := find_fix(backend, FixJob(job.cases, job.lowerings)):
             remedy = replace(remedy, fix=fix, verified_on=len(job.cases))

@@ -46,7 +46,8 @@ class Subject:
 
 
 def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanation:
-    dialect, trial = adapter.dialect(), subject.reference.trial
+    trial = subject.reference.trial
+    dialect = adapter.export_dialect() if trial.call.exported else adapter.dialect()
     if not _passes_on_cpu(adapter, subject, contextlib.nullcontext()):
         raise Unsupported("a trial script did not pass on the CPU")
     fooled_by = _stubs_passing(adapter, cause, subject)

@@ -125,7 +125,7 @@ class _Search:
 
     def _fails(self, trial: Trial, budget: int = _RUNS) -> bool | None:
         """Whether a variation fails like the original. None if it is invalid or fails otherwise."""
-        budget //= _CONVERSION_COST if self._backend.adapter.is_converter else 1
+        budget //= _CONVERSION_COST if self._backend.converts(trial.call) else 1
         if self._runs >= budget or not _is_valid(trial):
             return None
         self._runs += 1

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from opcov.backends.descriptors import describe
 from opcov.errors import one_line
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.gate import ExamineJob, Line, On, SampleJob, Started, StartJob, VaryJob
@@ -54,7 +55,7 @@ class Builds:
 
     def _start(self, root: str, job: StartJob) -> Started:
         errors: dict[str, BaseException] = {}
-        folder = root or _installed(self._arguments[1])
+        folder = root or _installed(describe(self._arguments[1]).package)
         with watching(folder, job.watched) as executed:
             self._load(root)
             if isinstance(self._info, Exception):

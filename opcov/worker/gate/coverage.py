@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -52,6 +53,15 @@ def watching(root: str, watched: frozenset[Span]) -> Iterator[set[Span]]:
     finally:
         sys.settrace(before)
         threading.settrace(before)
+
+
+def spans_in(function: Any, root: str, watched: frozenset[Span]) -> set[Span]:
+    """For a function that is compiled from its source, and so is used whole or not at all."""
+    file = _files(root, watched).get(function.__code__.co_filename)
+    if file is None:
+        return set()
+    lines, first = inspect.getsourcelines(function)
+    return {span for span in watched if span[0] == file and first <= span[1] < first + len(lines)}
 
 
 @functools.lru_cache(1)

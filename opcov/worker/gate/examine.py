@@ -11,12 +11,12 @@ from opcov.records.jobs import BUDGET, Code, Survey
 from opcov.records.verdicts import Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.gate import host
-from opcov.worker.gate.coverage import watching
+from opcov.worker.gate.coverage import spans_in, watching
 from opcov.worker.judge.assess import Uncheckable, reference_for
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.structure import unequal
 from opcov.worker.judge.tolerance import as_real
-from opcov.worker.judge.verdicts import check_case, check_without_blame
+from opcov.worker.judge.verdicts import check_case, check_without_blame, convert_ahead
 from opcov.worker.survey import survey
 from opcov.worker.trial import Trial, is_inexact
 
@@ -32,6 +32,11 @@ def run_setting(backend: Backend, job: SettingJob) -> Survey | None:
 def run_examine(backend: Backend, job: ExamineJob) -> Seen:
     adapter, case = backend.adapter, job.case
     adapter.take_lookups()
+    if job.watched and backend.converts(case.call):
+        # A conversion that was kept would execute nothing.
+        adapter.converted_calls.forget()
+    convert_ahead(backend, job.ahead)
+    adapter.take_scripted()
     # A case that was made to be large is to run at that size.
     is_large = case.probe is not None and sum(math.prod(t.shape) for t in case.tensors) > BUDGET
     with watching(job.root or root_of(backend), job.watched) as executed:
@@ -41,7 +46,10 @@ def run_examine(backend: Backend, job: ExamineJob) -> Seen:
             seen = Seen(verdict=check_case(backend, case, full_size=case.probe is not None))
         else:
             seen = Seen(verdict=check_without_blame(backend, case, job.how == "run"))
-    asked = adapter.take_lookups() if adapter.shows_lookups else None
+    for function in adapter.take_scripted():
+        executed |= spans_in(function, job.root or root_of(backend), job.watched)
+    is_shown = adapter.shows_lookups and not (job.how == "trace" and backend.converts(case.call))
+    asked = adapter.take_lookups() if is_shown else None
     if seen.verdict and seen.verdict.outcome == "wrong":
         seen = replace(seen, overflows=overflows(case))
     elif seen.verdict and seen.verdict.outcome == "ok" and case.call.autocast and case.probe:
@@ -85,7 +93,7 @@ def _is_huge(trial: Trial) -> bool:
 
 def _traced(backend: Backend, case: Case) -> Seen:
     # What a view shares with its base is no part of a program.
-    if case.reader is not None or case.unchecked is not None:
+    if case.reader is not None or case.unchecked is not None or backend.converts(case.call):
         return Seen()
     with backend.adapter.observing() as evidence:
         try:

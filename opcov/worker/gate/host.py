@@ -31,7 +31,14 @@ def is_needed(case: Case) -> bool:
 def asks_pytorch(backend: Backend, case: Case) -> bool:
     """Whether the call reaches a kernel that it takes on the CPU, with the same values."""
     call = case.call
-    if case.reader is not None or case.hostile or call.jit or call.wrt or call.vmap:
+    if (
+        case.reader is not None
+        or case.hostile
+        or call.jit
+        or call.wrt
+        or call.vmap
+        or call.exported
+    ):
         return False
     # On the CPU device itself, that is how every call is made.
     if any(spec.host for spec in case.tensors) or backend.adapter.owns(torch.empty(0)):

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from opcov.backends.converted_calls import Snippet
 from opcov.calls.execute import copy_call, run_on_cpu
+from opcov.calls.labels import label
 from opcov.calls.oplog import storage_of
 from opcov.errors import one_line
 from opcov.records.cases import Call, Case
@@ -25,6 +27,8 @@ def lost_write(view: Lowering, write: str) -> Cause:
 def check_aliasing(backend: Backend, case: Case) -> Verdict:
     assert case.reader is not None
     trial = Trial.of(case)
+    if backend.converts(trial.call) and (shown := _shown_at_once(backend, trial, case)):
+        return shown
     views = (*case.views, *case.later_views)
     mirror = trial.on_cpu()
     for view in case.later_views:
@@ -40,7 +44,7 @@ def check_aliasing(backend: Backend, case: Case) -> Verdict:
         # The write has a case of its own. A plain copy shows what happens once it is fixed.
         source = -1
         tensors = {**trial.tensors, source: reference.result.arguments[writer].clone()}
-        trial = replace(trial, call=copy_call(writer, source), tensors=tensors)
+        trial = replace(trial.making(copy_call(writer, source)), tensors=tensors)
 
     with backend.answering(trial.call, reference.label):
         try:
@@ -62,10 +66,24 @@ def check_aliasing(backend: Backend, case: Case) -> Verdict:
     return Verdict("wrong", cause.detail, (cause,), rule=RULE)
 
 
+def _shown_at_once(backend: Backend, trial: Trial, case: Case) -> Verdict | None:
+    """A converter functionalizes, so one program mostly shows what else takes one for each view."""
+    snippet = Snippet(trial.tensors, trial.views, trial.call, case.later_views)
+    with backend.answering(trial.call, label(trial.call.op)):
+        found = backend.adapter.converted_calls.run(snippet)
+    if isinstance(found.results, Exception) or snippet.draws:
+        return None
+    expected = snippet.forward([tensor.clone() for tensor in trial.tensors.values()])
+    if not all(map(same_values, expected, found.results)):
+        return None
+    lowerings = dict.fromkeys(map(backend.adapter.lowering_of, found.ops))
+    return Verdict("ok", lowerings=tuple(lowerings), rule=RULE)
+
+
 def _check_view(backend: Backend, trial: Trial, view: Call, mirror: Slots) -> Lowering:
     """A view that is wrong in itself has a case of its own, and says nothing about aliasing."""
     inputs = {slot: mirror[slot] for slot in view.inputs}
-    found = assess(backend, replace(trial, call=view, tensors=inputs, views=()))
+    found = assess(backend, replace(trial.making(view), tensors=inputs, views=()))
     if found.failed:
         raise Uncheckable(f"the view that it depends on, {view.op}, fails")
     return replace(own_lowering(backend, found), op=found.reference.label)

@@ -121,9 +121,13 @@ def _assess_once(backend: Backend, trial: Trial) -> Assessment:
     attempt = backend.attempt(trial, reference.label)
     if trial.call.autocast and attempt.result:
         reference = _under_the_same_policy(reference, attempt.result)
-    found = conclude(backend, reference, attempt)
-    if attempt.in_batch and found.outcome != "ok":
+    if attempt.batched_as and attempt.result:
+        judgement = judge(reference, attempt.result, backend.adapter.narrows)
+        if judgement.problem is None:
+            return Assessment("ok", "", reference, attempt, judgement)
+        backend.adapter.converted_calls.leave_batch(attempt.batched_as)
         return _assess_once(backend, trial)
+    found = conclude(backend, reference, attempt)
     differs = found.outcome != "ok" and found.judgement.kind in ("values", "rounding")
     return _other_right_gradient(backend, found) or found if trial.call.vjp and differs else found
 

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map_only
 
 from opcov.backends.base import Evidence, InnerCall
 from opcov.backends.converted_calls import Snippet
-from opcov.backends.converter import Converter
 from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
@@ -54,10 +53,11 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
         return cause(Lowering(NARROWING, label), f"{NARROWING_CURE}: ", NARROWING_ADVICE)
     if failure.attempt.in_setup and not trial.views:
         return cause(Lowering("transfer", "aten._to_copy", kind="placement"), "moving an input: ")
-    if failure.outcome == "wrong" and _moving_changes_an_input(backend, trial):
+    converts = backend.converts(trial.call)
+    if failure.outcome == "wrong" and not converts and _moving_changes_an_input(backend, trial):
         move = backend.adapter.implementation("torch.Tensor.to", "aten._to_copy", Evidence())
         return cause(move, "moving an input to the backend and back changes it: ")
-    if trial.host and not assess(backend, replace(trial, host=frozenset())).failed:
+    if trial.host and not converts and not assess(backend, replace(trial, host=frozenset())).failed:
         scalars = all(trial.tensors[slot].dim() == 0 for slot in trial.host)
         advice = None if scalars or _TAKES_HOST_TENSORS.search(label) else _PLACEMENT_ADVICE
         context = "the model mixes a CPU tensor with the backend's: "
@@ -142,7 +142,7 @@ def _causes_within(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
 def _bypass(backend: Backend, failure: Assessment, ops: set[str]) -> Any:
     """A context in which the faulty ops run on the CPU, where there can be one."""
     call = failure.reference.trial.call
-    if call.jit or call.vjp:
+    if call.jit or call.vjp or backend.converts(call):
         return None
     if ops and all(op.startswith("aten.") for op in ops):
         with contextlib.suppress(operations.UnknownOperation):
@@ -153,7 +153,14 @@ def _bypass(backend: Backend, failure: Assessment, ops: set[str]) -> Any:
 def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
     reference = assessment.reference
     evidence = assessment.attempt.evidence
-    return backend.adapter.implementation(reference.trial.call.op, reference.label, evidence)
+    if not backend.converts(reference.trial.call):
+        return backend.adapter.implementation(reference.trial.call.op, reference.label, evidence)
+    # A call that writes is given a clone to write to.
+    left = [each for each in evidence.lowerings if each.op != "aten.clone"]
+    own = [each for each in evidence.lowerings if each.op == reference.label]
+    return (
+        own[0] if own else left[0] if len(left) == 1 else Lowering(reference.label, reference.label)
+    )
 
 
 def own_cause(backend: Backend, failure: Assessment) -> Cause:
@@ -180,9 +187,9 @@ def inner_calls(backend: Backend, trial: Trial, label: str) -> list[InnerCall]:
     announced: list[Lowering] = []
     adapter = backend.adapter
     with backend.answering(trial.call, label), contextlib.suppress(Exception):
-        if isinstance(adapter, Converter):
+        if backend.converts(trial.call):
             snippet = Snippet(trial.tensors, trial.views, trial.call)
-            for op, args, kwargs in adapter.calls.leftovers(snippet):
+            for op, args, kwargs in adapter.converted_calls.leftovers(snippet):
                 listen(InnerCall(adapter.lowering_of(op), op, args, kwargs))
         else:
             slots = backend.prepare(trial)
@@ -203,18 +210,18 @@ def _inner_causes(backend: Backend, failure: Assessment) -> Iterator[Cause]:
     calls = inner_calls(backend, failure.reference.trial, failure.reference.label)
     if len(calls) == 1 and calls[0].lowering.id == own_lowering(backend, failure).id:
         return
-    excused: set[int] = set()
+    outer, excused = failure.reference.trial.call, set[int]()
+    if converts := backend.converts(outer):
+        _convert_together(backend, calls)
     for inner in reversed(calls):
         if inner.declined or id(inner) in excused:
             continue
         try:
-            found = assess(
-                backend, _in_the_same_mode(as_trial(inner), failure.reference.trial.call)
-            )
+            found = assess(backend, _in_the_same_mode(as_trial(inner), outer))
         except (Uncheckable, Unsupported):
             continue
         # A lowering that PyTorch reaches by another route than we do is not shown missing.
-        if found.failed and (found.outcome != "missing" or backend.adapter.is_converter):
+        if found.failed and (found.outcome != "missing" or converts):
             if found.by_narrowing:
                 continue
             lowering = inner.lowering
@@ -229,9 +236,18 @@ def _inner_causes(backend: Backend, failure: Assessment) -> Iterator[Cause]:
                 caller = caller.caller
 
 
+def _convert_together(backend: Backend, calls: list[InnerCall]) -> None:
+    snippets = []
+    for inner in calls:
+        with contextlib.suppress(Uncheckable, Unsupported):
+            trial = as_trial(inner)
+            snippets.append(Snippet(trial.tensors, (), trial.call))
+    backend.adapter.converted_calls.convert_ahead(snippets, lambda: backend.announce(None))
+
+
 def _in_the_same_mode(trial: Trial, outer: Call) -> Trial:
     if not outer.vjp:
-        return replace(trial, call=replace(trial.call, jit=outer.jit))
+        return replace(trial, call=replace(trial.call, jit=outer.jit, exported=outer.exported))
     wanted = replace(trial, call=replace(trial.call, grad="on", wrt=tuple(trial.tensors)))
     try:
         trial = gradient_trial(wanted)

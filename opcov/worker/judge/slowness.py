@@ -37,7 +37,7 @@ def slowness_of(backend: Backend, case: Case, verdict: Verdict) -> tuple[Slownes
     is_read = not call.outputs or None in call.outputs
     if verdict.outcome not in ("ok", "imprecise") or not verdict.lowerings or is_read:
         return ()
-    if not backend.adapter.shows_lookups or case.reader is not None:
+    if not backend.adapter.shows_lookups or case.reader is not None or backend.converts(call):
         return ()
     key = _kind_of(case, verdict)
     if key not in _known:

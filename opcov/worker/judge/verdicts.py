@@ -1,12 +1,11 @@
 """One case in, one verdict out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import get_args
 
 from opcov.backends.converted_calls import Snippet
-from opcov.backends.converter import Converter
 from opcov.calls.arguments import Unsupported
 from opcov.calls.private_values import PrivateIntegers
 from opcov.errors import one_line
@@ -29,9 +28,7 @@ _CONFIRMED_UP_TO = 1 << 25
 
 def run_case(backend: Backend, job: CaseJob) -> Verdict:
     backend.adapter.take_lookups()
-    if isinstance(backend.adapter, Converter) and job.ahead:
-        snippets = list(filter(None, (_snippet(case, job.full_size) for case in job.ahead)))
-        backend.adapter.calls.convert_ahead(snippets, lambda: backend.announce(None))
+    convert_ahead(backend, job.ahead, job.full_size)
 
     def check(case: Case, on: Backend = backend) -> Verdict:
         verdict = check_case(on, case, job.after_crash, job.full_size, job.budget, job.before)
@@ -41,14 +38,25 @@ def run_case(backend: Backend, job: CaseJob) -> Verdict:
     return replace(verdict, asked=backend.adapter.take_lookups())
 
 
+def convert_ahead(backend: Backend, cases: Sequence[Case], full_size: bool = False) -> None:
+    """For a backend that has a converter, convert as one program what is about to be checked."""
+    if cases and backend.converts(cases[0].call):
+        calls = backend.adapter.converted_calls
+        calls.forget()
+        snippets = list(filter(None, (_snippet(case, full_size) for case in cases)))
+        calls.convert_ahead(snippets, lambda: backend.announce(None))
+        # Each case notes its own.
+        backend.adapter.take_lookups()
+
+
 def _snippet(case: Case, full_size: bool) -> Snippet | None:
     """What checking the case will try first. None leaves it, and any error, to that check."""
     try:
         is_large = case.unchecked is None and reduction.size_of(case) > BUDGET
-        if case.unchecked or case.reader is not None or (is_large and full_size):
+        if case.unchecked or (is_large and full_size):
             return None
-        trial = Trial.of((is_large and reduction.reduced(case)) or case)
-        return Snippet(trial.tensors, trial.views, trial.call)
+        trial = Trial.of(case := (is_large and reduction.reduced(case)) or case)
+        return Snippet(trial.tensors, trial.views, trial.call, case.later_views)
     except Exception:
         return None
 
@@ -186,7 +194,7 @@ def check_trial(backend: Backend, trial: Trial) -> Verdict:
 
 def _a_view_fails(backend: Backend, trial: Trial) -> bool:
     return any(
-        assess(backend, replace(trial, call=view, views=trial.views[:number])).failed
+        assess(backend, replace(trial.making(view), views=trial.views[:number])).failed
         for number, view in enumerate(trial.views)
     )
 

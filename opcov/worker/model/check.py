@@ -30,8 +30,7 @@ from opcov.worker.model.hazards import hazards_of
 from opcov.worker.model.latent import harmless_cases
 from opcov.worker.model.locating import Locator
 from opcov.worker.model.lockstep import LockStep
-from opcov.worker.model.repeats import repeated_steps
-from opcov.worker.model.replay import Replay, lost_write, sliced
+from opcov.worker.model.replay import Replay, lost_write
 from opcov.worker.model.running import Runner, Twist
 from opcov.worker.model.subject import BrokenRoute, LiveModel, Subject, Unavailable
 from opcov.worker.model.trials import MOVES, RESULTS, Report, Trials
@@ -105,16 +104,8 @@ class ModelCheck:
             try:
                 if self._live_trials:
                     yield self._result(route, self._live_trials.run(route, Twist()))
-                elif route.convert:
-                    yield self._result(route, self._converted(route))
             except Unavailable as why:
                 yield RouteResult(route.name, "not_run", str(why))
-
-    def _converted(self, route: Route) -> Report:
-        """The backend decomposes first, so it meets other faults than the failing cases have."""
-        left_out = repeated_steps(self._graph) | self._unchecked_steps()
-        kept = set(range(len(self._graph.steps))) - left_out
-        return self._replay(sliced(self._graph, kept), (), route)[0].run(route, Twist())
 
     def _of_failure(
         self, first: Report, rest: Report, excused: dict[str, Excuse], known: set[str]
@@ -124,7 +115,9 @@ class ModelCheck:
         lock_step = LockStep(self._backend, self._graph, job.bad_cases, job.bad_steps)
         # This pass only looks for a cause. If it cannot go on, the failure stands as it is.
         with contextlib.suppress(Exception):
-            lock_step.run()
+            # It makes calls as they are, which says nothing of a converter.
+            if not route.convert:
+                lock_step.run()
             if self._mode.differentiates and not lock_step.findings:
                 lock_step.judge_gradients()
         has_strayed = self._live and not rest.lead.sites.keys() <= rest.log.sites.keys()

@@ -79,7 +79,7 @@ class ConvertedCheck:
         assert isinstance(job.blueprint, Blueprint)
         self._backend, self._graph, self._job = backend, graph, job
         self._subject = ExportedModel(job.blueprint, job.mode)
-        (self._plain,) = routes.of(job.mode)
+        self._plain = routes.converted()
         self._route = replace(self._plain, bind=self._bind, convert=self._subject.exported)
         runner = Runner(backend, routes, self._subject, job.mode, job.blueprint.job.seconds)
         self._trials = Trials(runner, any(step.call.autocast for step in graph.steps))

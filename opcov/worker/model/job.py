@@ -51,14 +51,15 @@ def check_model(backend: Backend, job: GraphJob) -> WholeModel:
 def check_graph(
     backend: Backend, graph: Graph, job: GraphJob, settle: Settle = lambda _: None
 ) -> WholeModel:
+    if job.after_crash and job.mode.exports and backend.adapter.export_route:
+        # Its calls have each been converted alone, and one by one they would show no more.
+        return WholeModel("inconclusive")
     if job.after_crash:
         lock_step = LockStep(backend, graph, job.bad_cases, job.bad_steps)
         with contextlib.suppress(Uncheckable):
             lock_step.run()
         return WholeModel("inconclusive", findings=tuple(lock_step.findings))
     routes: Routes = pkgutil.resolve_name(backend.adapter.routes)(backend.adapter)
-    if job.mode.exports and not backend.adapter.is_converter:
-        return _replayed(backend, graph, job, routes, settle)
     try:
         live = _live(backend, graph, job, routes, settle)
     except Unavailable as why:
@@ -92,10 +93,10 @@ def _live(
 ) -> WholeModel:
     if isinstance(job.blueprint, str):
         raise Unavailable(job.blueprint)
-    if not routes.can_move:
+    if not (routes.can_move or (job.mode.exports and backend.adapter.export_route)):
         raise Unavailable("the backend's adapter does not say how to move a module")
     backend.notify(Phase(patience=job.blueprint.job.seconds))
-    if backend.adapter.is_converter:
+    if job.mode.exports:
         if job.fatal:
             raise Unavailable("one of its calls takes the converter down")
         replayed = functools.partial(_replayed, backend, graph, job, routes, lambda _: None)

@@ -31,7 +31,7 @@ def harmless_cases(backend: Backend, graph: Graph, job: GraphJob) -> dict[str, E
         return {}
     unused = silent - {step.case for step in _needed(graph)}
     try:
-        cast_away = _cast_away(backend, graph, silent - unused)
+        cast_away = _cast_away(backend, graph, silent - unused, job.mode.exports)
     except (UnknownOperation, RuntimeError):
         # The backend's PyTorch does not repeat the recorded calls, so nothing is shown of these.
         cast_away = set()
@@ -54,7 +54,7 @@ def _needed(graph: Graph) -> Iterator[Step]:
             yield step
 
 
-def _cast_away(backend: Backend, graph: Graph, cases: set[str]) -> set[str]:
+def _cast_away(backend: Backend, graph: Graph, cases: set[str], exported: bool) -> set[str]:
     """Those whose values are right in another dtype, which is gone before anything can see it."""
     # By case, the tensors that have another dtype on the backend.
     others: dict[str, Slots] = {case: {} for case in cases}
@@ -68,7 +68,8 @@ def _cast_away(backend: Backend, graph: Graph, cases: set[str]) -> set[str]:
         result = None if step.unchecked else run_on_cpu(step.call, values, index)
         for case in met:
             given = before | {s: t for s, t in others[case].items() if s in before}
-            found = _outputs(backend, graph, step, index, given, case == step.case)
+            made = replace(step, call=replace(step.call, exported=exported))
+            found = _outputs(backend, graph, made, index, given, case == step.case)
             right = [*leaves(result), *(values[slot] for slot in step.writes)]
             odd = None if found is None else _odd_outputs(step, right, found, case == step.case)
             if odd is None or (case == step.case and not odd):

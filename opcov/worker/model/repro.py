@@ -98,7 +98,8 @@ def _script(
     mode: Mode,
     tolerance: float,
 ) -> str:
-    dialect, count = adapter.dialect(), len(program.inputs)
+    dialect = adapter.export_dialect() if mode.exports else adapter.dialect()
+    count = len(program.inputs)
     moved = [at for at in range(count) if at not in program.host]
     names = ", ".join(f"given{at}" for at in moved)
     inputs = (f"input{at} = {write(tensor)}" for at, tensor in enumerate(program.inputs))

@@ -148,7 +148,7 @@ class Runner:
                     ) from None
             device.beat("")
             with _catching(observed):
-                moved = list(map(self._moved, inputs))
+                moved = inputs if route.convert else list(map(self._moved, inputs))
                 if not route.convert:
                     stack.enter_context(adapter.running())
                     routes.move(module)
@@ -172,10 +172,13 @@ class Runner:
         harness = Harness(lambda result: result, lambda _, inputs: {"x": inputs[0][0]})
         control = Observed(Log())
         with _catching(control):
-            inputs = self._moved(((given,), {}))
-            with self._adapter.running():
-                made = route.convert(module, inputs) if route.convert else module
-                route.bind(made, harness)(inputs)
+            inputs: Inputs = ((given,), {})
+            if route.convert:
+                route.bind(route.convert(module, inputs), harness)(inputs)
+            else:
+                inputs = self._moved(inputs)
+                with self._adapter.running():
+                    route.bind(module, harness)(inputs)
         self._adapter.seed(0)
         if type(control.error) is type(error) and str(control.error) == str(error):
             raise BrokenRoute(
@@ -229,7 +232,7 @@ class Runner:
             if observed.error:
                 return
         # A converted program's state shows only in what its next call gives.
-        if not self._adapter.is_converter:
+        if not self.mode.exports:
             observed.values |= self._fetch_state(module, observed)
 
     def _fetch_state(self, module: torch.nn.Module, observed: Observed) -> Values:

@@ -15,7 +15,7 @@ import torch
 
 from opcov.backends.routes import Route
 from opcov.calls.arguments import tensors_in
-from opcov.errors import one_line, shortened
+from opcov.errors import described, one_line, shortened
 from opcov.records.names import base_name
 from opcov.records.verdicts import LayerError, Result
 from opcov.tracers.recording.sites import explained
@@ -158,7 +158,7 @@ class Trials:
         by_layer: bool,
     ) -> Report:
         if found.error:
-            text = f"{type(found.error).__name__}: {_PATHS.sub('', str(found.error)[:4000])}"
+            text = _PATHS.sub("", described(found.error)[:4000])
             return Report("wrong", shortened(text, 400).rstrip(":"), found.error, twist=twist)
         if draws and not twist.steering and (stuck := self._pattern(route, yardstick.lead, found)):
             return stuck
