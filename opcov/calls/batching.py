@@ -1,12 +1,15 @@
 """Calls under `vmap`, recorded on the tensors beneath and replayed under the same levels."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._C import _functorch
 
+# Its names for these calls are the ones that torch.export can record, where it can.
+_vmap: Any = importlib.import_module("torch._functorch.vmap")
 # A batch axis and the level of vmap that it belongs to, from the outermost level inwards.
 Axes = list[tuple[int, int]]
 
@@ -21,7 +24,14 @@ def unwrap(tensor: torch.Tensor) -> tuple[torch.Tensor, Axes]:
 
 def wrap(tensor: torch.Tensor, axes: Sequence[Sequence[int]]) -> torch.Tensor:
     for axis, level in axes:
-        tensor = _functorch._add_batch_dim(tensor, axis, level)
+        tensor = _vmap._add_batch_dim(tensor, axis, level)
+    return tensor
+
+
+def beneath(tensor: torch.Tensor, levels: Sequence[tuple[int, str]]) -> torch.Tensor:
+    """What `unwrap` gives, by the calls that `vmap` itself makes, which torch.export records."""
+    for axis, level in reversed(unwrap(tensor)[1]):
+        tensor = _vmap._remove_batch_dim(tensor, level, levels[level - 1][0], axis)
     return tensor
 
 
@@ -38,6 +48,6 @@ def current_levels() -> tuple[tuple[int, str], ...] | None:
 def under(levels: Sequence[tuple[int, str]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for size, randomness in levels:
-            _functorch._vmap_increment_nesting(size, randomness)
-            stack.callback(_functorch._vmap_decrement_nesting)
+            _vmap._vmap_increment_nesting(size, randomness)
+            stack.callback(_vmap._vmap_decrement_nesting)
         yield

@@ -23,6 +23,8 @@ def invoke(call: Call, slots: Mapping[int, Any], devices: Devices, seed: int = 0
         if call.policy:
             args, kwargs = _cast_floats((args, kwargs), constant("dtype", call.policy))
         result = resolve(call.op)(*args, **kwargs)
+        if call.vmap and torch.compiler.is_compiling():
+            return tree_map_only(torch.Tensor, lambda t: batching.beneath(t, call.vmap), result)
     if call.vmap:
         return tree_map_only(torch.Tensor, lambda tensor: batching.unwrap(tensor)[0], result)
     return result

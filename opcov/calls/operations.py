@@ -21,6 +21,8 @@ _LIBRARIES = {
         "nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d",
     ),
     "torchaudio": ("torchaudio", "_lfilter_core_loop _overdrive_core_loop forced_align"),
+    # What a mixture of experts is exported with.
+    "transformers": ("transformers.integrations.moe", "grouped_mm_fallback"),
     "quantized_decomposed": (
         "torch.ao.quantization.fx._decomposed",
         "choose_qparams quantize_per_tensor dequantize_per_tensor quantize_per_channel "
