@@ -127,7 +127,6 @@ class SavedProgram(TargetKind):
     name = ".pt2"
     usage = "model.pt2|a program saved by torch.export.save"
     loader = "opcov.tracers.loading.loaders:load_program"
-    not_live = "a .pt2 file holds only the exported graph"
 
 
 class InMemory(TargetKind):

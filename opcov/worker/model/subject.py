@@ -138,6 +138,8 @@ class LiveModel(Subject):
             if isinstance(error, OpcovError) and not error.__cause__:
                 raise Unavailable(str(error)) from None
             raise self.unavailable(error, "does not build") from None
+        if model.program and not self._mode.exports:
+            raise Unavailable("a .pt2 file holds only the exported graph")
         return replace(model, module=model.program.module()) if model.program else model
 
     def unavailable(self, error: BaseException, what: str) -> Unavailable:
