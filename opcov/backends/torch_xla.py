@@ -77,8 +77,10 @@ class TorchXla(Adapter):
         try:
             converted = stablehlo.exported_program_to_stablehlo(program)
         finally:
-            # One that raises leaves this on, and every later scalar would become a constant.
+            # One that raises leaves scalars to become constants, and any leaves a graph that the
+            # next conversion would run, and fail on.
             torch_xla._XLAC._set_xla_all_numbers_special_scalars(False)
+            torch_xla._XLAC._clear_pending_irs(str(self.device))
         return lambda *tensors: self.to_host(converted(*tensors))
 
     def missing_op(self, error: BaseException) -> str | None:
