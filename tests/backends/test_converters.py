@@ -1,10 +1,14 @@
-"""`--backend onnx`, and converters of the user's own with faults put in."""
+"""The real converters, and those of the user's own with faults put in."""
 
+import importlib.util
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from gating.repositories import commit
 from helpers import blockers, check, opcov, write_model
 
 from opcov.calls.exporting import as_returned, export_flat, other_sizes
@@ -105,6 +109,65 @@ def test_a_repro_fails_without_opcov(on_onnx):
     (script,) = (on_onnx["folder"] / "repro").glob("*erf*.py")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 1 and "NOT_IMPLEMENTED" in done.stderr
+
+
+def test_torchax_is_judged_by_what_its_converter_is_left_with(tmp_path):
+    (tmp_path / "wrong_sigmoid.py").write_text(
+        "import jax.numpy as jnp, torch\n"
+        "from torchax.ops import jaten, ops_registry\n"
+        "table, aten = ops_registry.all_aten_ops, torch.ops.aten\n"
+        "for key in {aten.sigmoid, aten.sigmoid.default} & table.keys():\n"
+        "    table[key].func = jnp.tanh\n"
+    )
+    # As they are, `to` and a circular `pad` fail on torchax. Decomposed, they are right.
+    healthy = "y = F.pad(x[None], (1, 1), 'circular').to(x.device, torch.bool)\n"
+    targets = (
+        write_model(tmp_path, "healthy", healthy + "return y, torch.vmap(torch.sin, 1)(x)"),
+        # silu has a lowering of its own, and decomposes to sigmoid.
+        write_model(tmp_path, "gated", "return F.silu(x)"),
+        own_models(tmp_path)[0],
+    )
+    options = ("--mode", "export", "--import", "wrong_sigmoid")
+    rows = rows_of(check(tmp_path / "out", *targets, *options, env={"PYTHONPATH": str(tmp_path)}))
+    assert {name: blockers(row) for name, row in rows.items()} == {
+        "healthy": set(),
+        "gated": {("aten.sigmoid", "wrong", "lowering")},
+        "stateful": {("state between calls", "wrong", "subgraph")},
+    }
+    assert rows["healthy"]["status"] == "ready"
+    assert [route["route"] for route in rows["healthy"]["live"]] == ["exported_program_to_jax"]
+    assert [call["op"] for call in rows["gated"]["blockers"][0]["calls"]] == ["aten.silu"]
+
+
+@pytest.mark.long
+def test_a_saved_program_goes_through_stablehlo_with_its_dynamic_dims(tmp_path):
+    module, x = torch.nn.Conv2d(1, 2, 3), torch.randn(3, 1, 5, 5)
+    for name, dims in (("fixed", None), ("any_batch", ({0: torch.export.Dim("batch")},))):
+        program = torch.export.export(module, (x,), dynamic_shapes=dims)
+        torch.export.save(program, tmp_path / f"{name}.pt2")
+    targets = (*tmp_path.glob("*.pt2"), write_model(tmp_path, "selects", "return x[x > 0]"))
+    rows = rows_of(check(tmp_path / "out", *targets, "--backend", "torch_xla", "--mode", "export"))
+    assert {name: blockers(row) for name, row in rows.items()} == {
+        "fixed": set(),
+        "any_batch": {("dynamic shapes", "error", "subgraph")},
+        "selects": {("aten.nonzero", "missing", "lowering")},
+    }
+    assert (rows["fixed"]["status"], rows["fixed"]["evidence"]) == ("ready", "live")
+
+
+@pytest.mark.long
+def test_the_gate_follows_a_diff_of_onnxscript_to_its_op(tmp_path):
+    package = Path(importlib.util.find_spec("onnxscript").origin).parent
+    files = (file for file in package.rglob("*.py"))
+    commit(tmp_path, {str(file.relative_to(package.parent)): file.read_text() for file in files})
+    core = tmp_path / "onnxscript/function_libs/torch_lib/ops/core.py"
+    old = "op.Trilu(self, diagonal, upper=1)"
+    line = core.read_text().partition(old)[0].count("\n") + 1
+    core.write_text(core.read_text().replace(old, "op.Trilu(self, abs(diagonal), upper=1)"))
+    done = opcov("gate", "--base", "main", "--json", "--no-guides", cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    (found,) = json.loads(done.stdout)["regressions"]
+    assert (found["op"], found["source"]) == ("aten.triu", f"{core.relative_to(tmp_path)}:{line}")
 
 
 def test_a_users_converter_is_blamed_for_an_op_a_fusion_and_a_fixed_size(tmp_path):

@@ -55,8 +55,7 @@ def test_under_one_percent_is_unchecked(report):
 @pytest.mark.long
 def test_the_cpu_control_passes_every_case(tmp_path):
     run = check(tmp_path, "--backend", "device:cpu")
-    others = {(row["op"], row["verdict"]) for row in run["verdicts"] if row["verdict"] != "ok"}
-    assert others == {("transformers.grouped_mm_fallback.default", "unchecked")}
+    assert {row["verdict"] for row in run["verdicts"]} == {"ok"}
 
 
 @pytest.mark.long
