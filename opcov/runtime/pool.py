@@ -92,8 +92,11 @@ class Workers(Protocol):
 class Server:
     """The main process's end of a fork server. Closing it kills the server and its workers."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, has_input: bool = False) -> None:
+        """With `has_input`, its workers read what is piped to this process."""
         self._scratch = scratch
+        # A prompt would go unseen, so nothing waits for a terminal.
+        self._input = None if has_input and not os.isatty(0) else subprocess.DEVNULL
         self._log = self.new_log()
         self._control, self._far_control = Pipe()
         self._far_lifeline, self._lifeline = os.pipe()
@@ -110,7 +113,7 @@ class Server:
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
+                stdin=self._input,
                 stdout=log,
                 stderr=log,
                 env={**_ALLOCATOR, **os.environ, **env},

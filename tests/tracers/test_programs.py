@@ -1,10 +1,11 @@
 """Scripts and blocks, which name no model."""
 
 import json
+import subprocess
 
 import pytest
 import torch
-from helpers import opcov
+from helpers import COMMAND, opcov
 
 import opcov as package
 
@@ -82,6 +83,40 @@ def test_a_script_that_raises_is_at_best_incomplete(tmp_path):
     ]
     assert (row["status"], row["verdicts"].keys()) == ("incomplete", {"ok"})
     assert "ValueError: no labels (at train.py:31)" in row["reason"]
+
+
+SPAWNS = """
+import faulthandler, subprocess, sys, torch
+from torch.nn.parallel import DistributedDataParallel
+
+def work(rank, scale):
+    torch.distributed.init_process_group("nccl", "file://{}/meeting", rank=rank, world_size=2)
+    model = DistributedDataParallel(torch.nn.Linear(4, 4).to(rank), device_ids=[rank])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(10**6):
+        out = model(torch.randn(2, 4).to(rank)) * scale
+        (out.cosh() if rank else out).mean().backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    sys.stderr.reconfigure(line_buffering=True)
+    torch.multiprocessing.spawn(work, (float(input()),), nprocs=2)
+    subprocess.run([sys.executable, "-m", "this"])
+"""
+
+
+def test_a_script_reads_its_input_and_its_ranks_are_recorded(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNS.format(tmp_path))
+    options = ("--backend", "device:cpu", "--mode", "train", "--no-guides", "--json")
+    command = [*COMMAND, "run", *options, "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, input="0.5\n", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(done.stdout)["models"]
+    assert row["unchecked"] == ["the program that it starts at train.py:18"]
+    assert (row["whole_model"], row["verdicts"].keys()) == ("passed", {"ok"})
+    verdicts = json.loads((tmp_path / "opcov-out/run.json").read_text())["verdicts"]
+    assert "torch.Tensor.cosh" in {each["op"] for each in verdicts}
 
 
 def test_a_block_is_recorded_and_leaves_its_process_as_it_was():

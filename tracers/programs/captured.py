@@ -27,6 +27,19 @@ class Captured:
     notes: list[str] = field(default_factory=list)
     # Why it did not run to its end.
     ending: str | None = None
+    # The number of that module's weights.
+    size: int = -1
+
+    def extend(self, child: "Captured") -> None:
+        """With what another process did, whose slots are its own."""
+        for name, value in vars(child.graph).items():
+            own = getattr(self.graph, name)
+            (own.extend if isinstance(own, list) else own.update)(value)
+        self.graph.gaps[:] = dict.fromkeys(filter(None, (*self.graph.gaps, child.ending)))
+        self.losses += child.losses
+        self.notes[:] = dict.fromkeys((*self.notes, *child.notes))
+        if child.size > self.size:
+            self.module, self.size = child.module, child.size
 
 
 def trace_block(job: Job, notify: Callable[[Progress], None]) -> None:

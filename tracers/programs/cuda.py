@@ -64,6 +64,15 @@ def serving_cuda() -> Iterator[None]:
         patch(
             "torch.load", lambda own: lambda f, _=None, **kw: own(f, **kw | {"map_location": "cpu"})
         )
+        patch("torch.distributed.init_process_group", _on_gloo)
+        patch(
+            "torch.nn.parallel.DistributedDataParallel.__init__",
+            lambda own: (
+                lambda self, module, device_ids=None, output_device=None, *args, **kw: own(
+                    self, module, None, None, *args, **kw
+                )
+            ),
+        )
         # No loader can pin memory.
         stack.enter_context(mock.patch.object(DataLoader, "pin_memory", _NEVER, create=True))
         stack.enter_context(_Redirect())
@@ -89,6 +98,13 @@ def _autocast_on_the_cpu(original: Any) -> Any:
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or torch.float16
         original(self, device_type, dtype, *args, **kwargs)
+
+    return initialise
+
+
+def _on_gloo(original: Any) -> Any:
+    def initialise(backend: Any = None, *args: Any, device_id: Any = None, **kwargs: Any) -> None:
+        original("gloo", *args, **kwargs)
 
     return initialise
 
@@ -125,6 +141,8 @@ class _Redirect(TorchFunctionMode):
             return args[0].to(BACKEND)
         if func is torch.device:
             return func(*args, **(kwargs or {}))
+        if func in (torch.Tensor.to, torch._C._nn._parse_to):
+            args = [BACKEND if type(each) is int else each for each in args]
         keywords = {name: _redirected(value) for name, value in (kwargs or {}).items()}
         if type(keywords.get("device")) is int:
             keywords["device"] = BACKEND

@@ -1,67 +1,150 @@
-"""Ending a script's loops early, so that it still reaches what comes after them."""
+"""Ending a script's loops early, so that it still reaches what comes after them.
 
-import ast
+A round of a loop is quiet if it takes a step and makes no new kind of call. After two quiet rounds
+the loop is ended, unless later rounds may differ. Those then run too, and are forgotten if quiet.
+"""
+
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import numbers
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
-# A loop ends after so many rounds in a row that took a step and made no new kind of call, and
-# after one such round when it is entered again.
-QUIET_ROUNDS = 2
+import torch
+
+from opcov.tracers.programs.recorder import ProgramRecorder
+
 T = TypeVar("T")
+_QUIET_ROUNDS = 2
+# The calls and seconds that each loop gets beyond those, which take a short one to its own end.
+_SPARE_CALLS, _SPARE_SECONDS = 2000, 2
+# Those that all loops together get, to reach what has yet to happen.
+_SEARCH_CALLS, _SEARCH_SECONDS = 100_000, 30
+_NO_STEP = "the optimizer's step"
 
 
 @dataclass
+class _Allowance:
+    calls: int
+    seconds: float
+
+    def spend(self, calls: int, seconds: float) -> bool:
+        """Whether any is left."""
+        self.calls, self.seconds = self.calls - calls, self.seconds - seconds
+        return self.calls > 0 and self.seconds > 0
+
+
+@dataclass(eq=False)
+class _Round:
+    # By the place of each condition that it evaluated, a hash of the numbers that went into it.
+    operands: dict[str, int] = field(default_factory=dict)
+
+
 class Watch:
-    # The steps taken and the kinds of call made so far.
-    progress: Callable[[], tuple[int, int]]
-    # The lines of the loops that were ended.
-    ended: dict[int, None] = field(default_factory=dict)
+    def __init__(self, recorder: ProgramRecorder) -> None:
+        self._recorder = recorder
+        # The places of the loops that were ended, each with what it was still waiting for.
+        self.ended: dict[str, set[str]] = {}
+        # By a condition's place, the outcomes that would lead to tensor work and have yet to occur.
+        self._unseen: dict[str, set[bool]] = {}
+        self._rounds: list[_Round] = []
+        self._spare: dict[str, _Allowance] = {}
+        self._search = _Allowance(_SEARCH_CALLS, _SEARCH_SECONDS)
+        self._fresh = itertools.count()
+
+    def note_operand(self, place: str, value: Any, is_computed: bool) -> None:
+        if is_computed and isinstance(value, torch.Tensor):
+            # Reading it would be one more call, so it is taken to differ every time.
+            value = next(self._fresh)
+        if isinstance(value, numbers.Real):
+            for each in self._rounds:
+                each.operands[place] = hash((each.operands.get(place, 0), value))
+
+    def note_outcome(self, place: str, wanted: Iterable[bool], outcome: bool) -> None:
+        self._unseen.setdefault(place, set(wanted)).discard(outcome)
+
+    def rounds(self, items: Iterable[T], place: str, collects: bool) -> Iterator[T]:
+        """`collects` says that its body adds to a list, whose length later code may rely on."""
+        recorder, quiet, previous = self._recorder, 0, _Round()
+        is_over, awaited = False, set[str]()
+        for item in items:
+            if is_over:
+                self.ended.setdefault(place, set()).update(awaited)
+                return
+            is_extra = quiet >= (1 if place in self.ended else _QUIET_ROUNDS)
+            before, began, current = recorder.mark(), time.monotonic(), _Round()
+            self._rounds.append(current)
+            try:
+                yield item
+            finally:
+                self._rounds.remove(current)
+            after = recorder.mark()
+            is_quiet = after.steps > before.steps and after.kinds == before.kinds
+            quiet = quiet + 1 if is_quiet else 0
+            if is_quiet and is_extra:
+                recorder.forget_since(before)
+            trains = after.backward_passes > before.backward_passes
+            is_done = quiet >= (1 if place in self.ended else _QUIET_ROUNDS)
+            if is_done:
+                awaited = self._awaited(previous, current, trains)
+                cost = (after.all_calls - before.all_calls, time.monotonic() - began)
+                spare = self._spare.setdefault(place, _Allowance(_SPARE_CALLS, _SPARE_SECONDS))
+                # A list of losses is only logged, but one of predictions is compared with labels.
+                searches = bool(awaited) or (collects and not trains)
+                is_done = not (spare.spend(*cost) or (searches and self._search.spend(*cost)))
+            is_over, previous = self._all_ranks_agree(is_done, trains), current
+
+    def _awaited(self, previous: _Round, current: _Round, trains: bool) -> set[str]:
+        """A condition on numbers that stay the same, such as an option, will not turn later."""
+        changing = (p for p, own in current.operands.items() if previous.operands.get(p) != own)
+        awaited = {place for place in changing if self._unseen.get(place)}
+        return awaited | {_NO_STEP} if trains and self._recorder.awaits_optimizer else awaited
+
+    def _all_ranks_agree(self, is_done: bool, trains: bool) -> bool:
+        """A rank that left a loop alone would keep the others waiting. All of them train alike."""
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return is_done
+        if not trains:
+            return is_done and torch.distributed.get_world_size() == 1
+        with self._recorder.paused():
+            votes = torch.tensor([int(not is_done)])
+            torch.distributed.all_reduce(votes)
+            return not votes.item()
+
+    def notes(self) -> Iterator[str]:
+        for place in self.ended:
+            yield f"the loop at {place} was stopped once its steps brought no new calls"
+
+    def gaps(self) -> Iterator[str]:
+        for loop, awaited in self.ended.items():
+            for each in sorted(awaited):
+                if self._recorder.awaits_optimizer if each == _NO_STEP else self._unseen[each]:
+                    what = each if each == _NO_STEP else f"a branch at {each.rpartition(':')[0]}"
+                    yield f"{what}, which the loop at {loop} had not reached when it was stopped"
 
 
-# Empty in any process but the one that records, such as one that runs a part of the script live.
+# Empty in any process but those that record, such as one that runs a part of the script live.
 watches: list[Watch] = []
 
 
-def rounds(items: Iterable[T], line: int) -> Iterator[T]:
-    quiet = 0
-    for item in items:
-        if quiet and (quiet >= QUIET_ROUNDS or line in watches[0].ended):
-            watches[0].ended[line] = None
-            return
-        before = watches[0].progress() if watches else (0, 0)
-        yield item
-        after = watches[0].progress() if watches else (0, 0)
-        quiet = quiet + 1 if after[0] > before[0] and after[1] == before[1] else 0
+def rounds(items: Iterable[T], place: str, collects: bool) -> Iterable[T]:
+    return watches[0].rounds(items, place, collects) if watches else items
 
 
-def while_rounds(line: int) -> Iterator[None]:
-    return rounds(itertools.repeat(None), line)
+def forever(place: str, collects: bool) -> Iterable[None]:
+    return rounds(itertools.repeat(None), place, collects)
 
 
-# What the rewritten script finds among its globals.
-HELPERS = {"_opcov_rounds": rounds, "_opcov_while": while_rounds}
+def operand(value: T, place: str, is_computed: bool) -> T:
+    for watch in watches:
+        watch.note_operand(place, value, is_computed)
+    return value
 
 
-class Rewriter(ast.NodeTransformer):
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        # A model's own loops take no steps, and compilers are to see them as they are.
-        return node if node.name == "forward" else self.generic_visit(node)
-
-    def visit_For(self, node: ast.For) -> ast.AST:
-        node.iter = _call("_opcov_rounds", node.iter, ast.Constant(node.lineno))
-        return self.generic_visit(node)
-
-    def visit_While(self, node: ast.While) -> ast.AST:
-        self.generic_visit(node)
-        if node.orelse:
-            return node
-        leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
-        forever = _call("_opcov_while", ast.Constant(node.lineno))
-        loop = ast.For(ast.Name("_opcov_round", ast.Store()), forever, [leave, *node.body], [])
-        return ast.copy_location(loop, node)
-
-
-def _call(name: str, *arguments: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
+def outcome(value: Any, place: str, wanted: tuple[bool, ...], is_test: bool) -> Any:
+    """A comparison that is no `if`'s test is handed on as it is, since it may be a mask."""
+    value = bool(value) if is_test else value
+    for watch in watches if isinstance(value, bool) else ():
+        watch.note_outcome(place, wanted, value)
+    return value

@@ -10,10 +10,12 @@ import io
 import re
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
@@ -36,7 +38,23 @@ _ON_THE_HOST = (
     (torch.nn.Module, "state_dict"),
     (torch, "save"),
     (torch, "load"),
+    (DistributedDataParallel, "__init__"),
+    (DistributedDataParallel, "_pre_forward"),
 )
+_DISTRIBUTED = "DistributedDataParallel's own collectives ran on the CPU, and were not checked"
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How far a recording has got."""
+
+    steps: int
+    kinds: int
+    backward_passes: int
+    # Those that have been forgotten too, and only those in the graph.
+    all_calls: int
+    calls: int
+    slots: int
 
 
 class ProgramRecorder(Recorder):
@@ -49,7 +67,34 @@ class ProgramRecorder(Recorder):
         self.kinds: set[object] = set()
         self._is_paused = False
         self._module = 0
-        self._largest = -1
+        self._backward_passes = self._calls = 0
+        self._has_optimizer = self._has_stepped = False
+        self._on_first_call: Callable[[], None] | None = None
+
+    @property
+    def awaits_optimizer(self) -> bool:
+        return self._has_optimizer and not self._has_stepped
+
+    def mark(self) -> Mark:
+        counts = (self.steps, len(self.kinds), self._backward_passes, self._calls)
+        return Mark(*counts, len(self.builder.graph.steps), self.builder.slot_count)
+
+    def forget_since(self, mark: Mark) -> None:
+        self.builder.forget_since(mark.calls, mark.slots)
+        self.captured.losses[:] = [slot for slot in self.captured.losses if slot < mark.slots]
+
+    def start_over(self, first_slot: int, on_first_call: Callable[[], None]) -> None:
+        """In a child process, whose parent reports all that came before."""
+        self.builder.start_over(first_slot)
+        self.captured, self._on_first_call = Captured(self.builder.graph), on_first_call
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -61,10 +106,25 @@ class ProgramRecorder(Recorder):
             stack.enter_context(
                 torch.nn.modules.module.register_module_forward_pre_hook(self._enter)
             )
-            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self.count_step()))
+            stack.enter_context(register_optimizer_step_post_hook(self._note_optimizer_step))
+            stack.enter_context(self._noting_optimizers())
             stack.enter_context(torch._dynamo.config.patch(disable=True))
             stack.enter_context(self.recording(train=True))
             yield
+
+    def _noting_optimizers(self) -> contextlib.AbstractContextManager[Any]:
+        original = torch.optim.Optimizer.__init__
+
+        @functools.wraps(original)
+        def initialise(*args: Any, **kwargs: Any) -> None:
+            self._has_optimizer = True
+            original(*args, **kwargs)
+
+        return mock.patch.object(torch.optim.Optimizer, "__init__", initialise)
+
+    def _note_optimizer_step(self, *_: Any) -> None:
+        self._has_stepped = True
+        self.count_step()
 
     def count_step(self) -> None:
         self.steps += 1
@@ -77,6 +137,7 @@ class ProgramRecorder(Recorder):
         name, before = operations.name_of(func), len(self.builder.graph.steps)
         if func in _BACKWARD:
             self.captured.losses += self.builder.slots_of(args[0])
+            self._backward_passes += 1
             self.count_step()
             return self._pausing(func)(*args, **kwargs)
         if name.startswith("profiler."):
@@ -86,6 +147,10 @@ class ProgramRecorder(Recorder):
         result = super().handle(func, args, kwargs)
         for step in self.builder.graph.steps[before:]:
             self.kinds.add((step.call.op, step.site, self._module))
+            self._calls += 1
+            if first := self._on_first_call:
+                self._on_first_call = None
+                first()
         return result
 
     def _handle_hidden(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,10 +180,13 @@ class ProgramRecorder(Recorder):
                 self.builder.place(tensor)
         # A loss may be made anew for each step.
         self._module = id(module) if weights else self._module
-        if weights and (size := sum(map(torch.numel, weights))) > self._largest:
-            self._largest, file = size, io.BytesIO()
+        if weights and (size := sum(map(torch.numel, weights))) > self.captured.size:
+            self.captured.size, file, keywords = size, io.BytesIO(), _keywords_of_the_call(module)
+            if isinstance(module, DistributedDataParallel):
+                module = module.module
+                self.captured.notes.append(_DISTRIBUTED)
             try:
-                pack(Model(module, args, _keywords_of_the_call(module)), file)
+                pack(Model(module, args, keywords), file)
                 self.captured.module = file.getvalue()
             except OpcovError as error:
                 self.captured.module = str(error)
@@ -126,11 +194,8 @@ class ProgramRecorder(Recorder):
     def _pausing(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def paused(*args: Any, **kwargs: Any) -> Any:
-            before, self._is_paused = self._is_paused, True
-            try:
+            with self.paused():
                 return function(*args, **kwargs)
-            finally:
-                self._is_paused = before
 
         return paused
 

@@ -10,6 +10,7 @@ import functools
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -61,6 +62,12 @@ def _is_denied_anyway(error: BaseException) -> bool:
     path = Path(error.filename).absolute()
     nearest = next(filter(os.path.exists, (path, *path.parents)))
     return not os.access(nearest, os.R_OK | os.W_OK)
+
+
+def last_words() -> str:
+    """The last line that the script wrote to standard error."""
+    sys.stderr.flush()
+    return _end_of_log().decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def _end_of_log() -> bytes:

@@ -34,7 +34,7 @@ class GraphBuilder:
         # For each storage that a recorded call returned, the slots on it by their geometry.
         self._by_storage: Any = WeakIdKeyDictionary()
         self._reshaped: set[int] = set()
-        self._slot_count = 0
+        self.slot_count = 0
 
     def place(self, tensor: torch.Tensor) -> None:
         """Count a tensor that no recorded call made as being on the backend."""
@@ -58,6 +58,30 @@ class GraphBuilder:
             self._device[tensor] = slots.get(_geometry(tensor))
             if self._device[tensor] is None:
                 self.gap("a view of unknown origin")
+
+    def forget_since(self, calls: int, slots: int) -> None:
+        """Keep only the first calls. What the others made or changed comes back as constants."""
+        graph, changed = self.graph, set[int]()
+        for step in reversed(graph.steps[calls:]):
+            changed.update(step.writes, step.reshapes)
+            changed.update(parent for view, parent in step.views if view in changed)
+        del graph.steps[calls:]
+        graph.constants = {slot: t for slot, t in graph.constants.items() if slot < slots}
+        for each in (graph.host, graph.requires_grad, graph.inexact):
+            each.difference_update(range(slots, self.slot_count))
+        self._let_go(lambda slot: slot >= slots or slot in changed)
+
+    def start_over(self, first_slot: int) -> None:
+        self.graph, self.slot_count = Graph(), first_slot
+        self._let_go(lambda slot: True)
+
+    def _let_go(self, is_gone: Callable[[int], bool]) -> None:
+        for tensor, slot in list(self._device.items()):
+            if slot is not None and is_gone(slot):
+                self._device[tensor] = None
+        for storage, slots in list(self._by_storage.items()):
+            if any(map(is_gone, slots.values())):
+                del self._by_storage[storage]
 
     def gap(self, reason: str) -> None:
         if reason not in self.graph.gaps:
@@ -220,9 +244,9 @@ class GraphBuilder:
 
     def _new_slot(self, tensor: torch.Tensor) -> int:
         if tensor.is_floating_point() or tensor.is_complex():
-            self.graph.inexact.add(self._slot_count)
-        self._slot_count += 1
-        return self._slot_count - 1
+            self.graph.inexact.add(self.slot_count)
+        self.slot_count += 1
+        return self.slot_count - 1
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ NO_GRADIENT = "no output depends on a tensor that requires grad"
 # No gradient passes these, so what a backend does with gradients before them cannot matter.
 _DEAD_ENDS = re.compile(r"(detach|data|round|floor|ceil|trunc|sign)_?|.*_like|new_.*")
 # Bookkeeping of hooks and checkpoints, whose backward hands on what it is given.
-_TRANSPARENT = ("BackwardHookFunction", "_NoopSaveInputs")
+_TRANSPARENT = ("BackwardHookFunction", "_NoopSaveInputs", "_DDPSink")
 
 
 @contextlib.contextmanager
