@@ -37,10 +37,11 @@ Neither backend's file takes gradients. Of the ops on torchax's skip list, opcov
 `byte` now passes, three are random and expected to draw as the CPU does, and `special.zeta` returns
 float64 for int64 inputs only with x64 on.
 
-Each backend's first table comes from {SAMPLES} samples of entries that failed in a check of
+For torchax and torch_xla, the first table comes from {SAMPLES} samples of entries that failed in a check of
 `'opinfo:*'`. The second has the further defects that `--dtype int64`, `--dtype bool` and `--probe`
 find in one sample of every thirtieth entry (`--shard 1/30`), so expect far more in all. Add
-the option under *With* to the command above. To write this page from a folder of such runs:
+the option under *With* to the command above. ONNX's table comes from 2 samples of every eighth entry, and its
+own tests are onnxscript's `ops_test_data.py`. To write this page from a folder of such runs:
 
 ```
 python scripts/make_defects_page.py FOLDER CHECKOUT/test/test_ops.py ... > docs/defects.md
@@ -55,6 +56,8 @@ def runs_entry(test_file: Path) -> Callable[[str], bool]:
         match node:
             case ast.Call(ast.Name(name), parts) if name.startswith("Allowed") and parts:
                 allowed.add(".".join(p.value for p in parts if isinstance(p, ast.Constant)))
+            case ast.Call(ast.Name("TorchLibOpInfo"), [ast.Constant(entry), *_]):
+                allowed.add(entry)
             case ast.Assign([ast.Name("skiplist" | "not_support_ops_list")], names):
                 skipped.update(ast.literal_eval(names))
     if allowed:
@@ -165,7 +168,8 @@ def main(arguments: list[str]) -> None:
         titles = {True: f"## {info.name} {info.version}", False: "### Other dtypes and values"}
         for is_plain, title in titles.items():
             own = list(_by_root_cause([row for row in rows if bool(row.option) != is_plain]))
-            print(f"\n{title}\n", *table(own, users, is_plain), sep="\n")
+            if own:
+                print(f"\n{title}\n", *table(own, users, is_plain), sep="\n")
 
 
 if __name__ == "__main__":

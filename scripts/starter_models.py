@@ -8,7 +8,8 @@ import torch
 import torchaudio
 import transformers
 
-from opcov.tracers.loading.libraries import library_model, transformers_inputs
+from opcov.tracers.loading.hugging_face import transformers_inputs
+from opcov.tracers.loading.libraries import library_model
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.loading.weights import make_revealing
 

@@ -47,9 +47,9 @@ class TargetKind:
         """The models behind `KIND:REST`."""
         return [Target(text, self.name, text.partition(":")[2])]
 
-    def job(self, target: Target, scope: Scope, scratch: Path, seconds: float) -> Job:
+    def job(self, target: Target, scope: Scope, scratch: Path, seconds: float, memory: int) -> Job:
         how = (self.loader, self.tracer, self.is_named_by_user, self.is_private(scope))
-        return Job(target, scope, scratch, seconds, *how)
+        return Job(target, scope, scratch, seconds, *how, memory)
 
     def is_private(self, scope: Scope) -> bool:
         """Whether its weights or inputs may be the user's, and not made up."""

@@ -45,6 +45,8 @@ class Job:
     is_named_by_user: bool
     # Its weights and inputs are the user's, and must not reach a file that people share.
     is_private: bool = False
+    # The bytes that a worker may use.
+    memory: int | None = None
 
     @property
     def modes(self) -> tuple[str, ...]:

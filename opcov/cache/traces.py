@@ -23,10 +23,11 @@ from opcov.tracers.messages import Target
 
 
 class KeptTraces:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, memory: int) -> None:
         self._began = time.time_ns()
         self._store = Store()
-        self._scope = scope
+        # A model that is too large for the memory is made smaller.
+        self._scope, self._memory = scope, memory
         self._read: dict[str, contents.Contents] = {}
         self._new: dict[str, bytes] = {}
         self._stamp = functools.cache(self._stamp_of)
@@ -49,7 +50,7 @@ class KeptTraces:
         if not libraries:
             return None
         stamp = self._stamp(tuple(sorted({"torch", *libraries} - {opcov.__name__})))
-        return digest(repr((target, replace(scope, ops=()), stamp)))
+        return digest(repr((target, replace(scope, ops=()), self._memory, stamp)))
 
     def recall(self, key: str) -> Trace | None:
         for _, _, value in self._store.get([key]):

@@ -35,7 +35,7 @@ class Bench:
     def trace(
         self, models: Models, sources: Sources, make_tracer: Callable[[], Handler] | None = None
     ) -> list[Traced]:
-        with closing(KeptTraces(self.scope)) as kept:
+        with closing(KeptTraces(self.scope, self.resources.memory_for_a_model())) as kept:
             targets = (m for m in models if isinstance(m, Target) and self.resources.cache)
             keys = {target.name: key for target in targets if (key := kept.key(target))}
             by_name = {n: t for n, key in keys.items() if (t := self._recalled(kept, key))}

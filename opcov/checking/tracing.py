@@ -18,7 +18,7 @@ from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
 from opcov.runtime.progress import progress
 from opcov.runtime.resources import Resources
 from opcov.runtime.server import Handler
-from opcov.tracers.kinds import KINDS, Unreadable
+from opcov.tracers.kinds import KINDS, Script, Unreadable
 from opcov.tracers.messages import Job, Progress, Target
 
 OFF = "it was turned off"
@@ -87,7 +87,8 @@ def each_traced(
             limits = Limits(workers, resources.trace_timeout, resources.memory_bytes(workers))
             # Tracers are killed, so they cannot remove their own temporary files. The path is
             # short, since a data loader's sockets lie there.
-            with tempfile.TemporaryDirectory() as temporary, closing(Server(scratch)) as server:
+            server = Server(scratch, has_input=any(each.kind == Script.name for each in group))
+            with tempfile.TemporaryDirectory() as temporary, closing(server):
                 if make_tracer is None:
                     needed = {name for each in group for name in KINDS[each.kind].preloads(each)}
                     # Scripted functions would hide their calls from both tracers.
@@ -99,9 +100,8 @@ def each_traced(
                     server.fork(make_tracer)
                 # The slowest go first, so that no core is left alone with one at the end.
                 group.sort(key=lambda each: each.function != GENERATE)
-                jobs = [
-                    [KINDS[each.kind].job(each, scope, scratch, limits.seconds)] for each in group
-                ]
+                terms = (scope, scratch, limits.seconds, resources.memory_for_a_model())
+                jobs = [[KINDS[each.kind].job(each, *terms)] for each in group]
                 try:
                     for done in Pool(server, limits).run(jobs, single_use=True):
                         advance()

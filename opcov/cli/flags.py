@@ -121,6 +121,7 @@ def scope_of(context: typer.Context) -> Scope:
         modes=parse_modes(words("mode"), default_modes(given.get("backend") or ())),
         settings=Settings(given.get("x64", False), given.get("matmul_precision"), words("imports")),
         dtype=dtype,
+        own_dtype=not given.get("dtype"),
         ops=words("op"),
         whole_model=given.get("whole_model", False) and dtype not in DISCRETE_DTYPES,
     )

@@ -33,6 +33,8 @@ class Scope:
     # Globs of the ops to check. None at all means every op.
     ops: tuple[str, ...] = ()
     whole_model: bool = True
+    # Whether a hub model is built in its config's dtype. Any --dtype, float32 too, turns that off.
+    own_dtype: bool = True
 
     def __post_init__(self) -> None:
         precision = self.settings.matmul_precision

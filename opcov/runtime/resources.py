@@ -36,6 +36,10 @@ class Resources:
             return int(self.memory * 2**30)
         return int(0.8 * _total_memory() / workers)
 
+    def memory_for_a_model(self) -> int:
+        """What its check can count on, however many other models there are."""
+        return self.memory_bytes(self.worker_count())
+
 
 def _total_memory() -> int:
     """The machine's memory, or the share of it that a container or a batch job has."""

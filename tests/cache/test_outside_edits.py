@@ -175,7 +175,7 @@ def test_a_kept_trace_rests_on_what_its_library_requires(package, monkeypatch):
     monkeypatch.setattr(contents, "locate", lambda name: [])
 
     def key():
-        with closing(KeptTraces(Scope())) as kept:
+        with closing(KeptTraces(Scope(), 1 << 30)) as kept:
             return kept.key(Target("timm:tiny", "timm", "tiny"))
 
     before = key()

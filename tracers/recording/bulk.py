@@ -4,9 +4,11 @@ import math
 import mmap
 import random
 import tempfile
+from collections.abc import Callable
 from typing import IO, Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,6 +19,12 @@ _BLOCK = 1 << 22
 # Multiply-adds from which a call is worth remembering.
 _HEAVY = 10**8
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+# Weights of at least so many elements are mapped from a file, and not initialised.
+_LARGE = 1 << 20
+_FILLS = ("normal_", "uniform_", "kaiming_uniform_", "trunc_normal_")
+_SHAPING = ("erfinv_", "mul_", "add_", "clamp_")
+# From a tensor and the spread that its values are to have, to a mapped one like it.
+Mapped = Callable[[torch.Tensor, float], torch.Tensor]
 _mapped: Any = WeakIdKeyDictionary()
 
 
@@ -49,6 +57,48 @@ class RandomFiles:
         tensor = torch.frombuffer(memory, dtype=dtype, offset=start).view(shape)
         _mapped[tensor.untyped_storage()] = None
         return tensor
+
+
+def _is_large(tensor: Any) -> bool:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    return is_dense and tensor.is_floating_point() and tensor.dim() > 1 and tensor.numel() >= _LARGE
+
+
+class Unfilled(TorchFunctionMode):
+    """Skips the initialisation and casting of large parameters, which would touch their memory."""
+
+    def __init__(self, mapped: Mapped) -> None:
+        super().__init__()
+        self._mapped = mapped
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
+        if func is torch.empty:
+            # Some models leave small weights as they find them, to be loaded later.
+            made = func(*args, **kwargs)
+            return made if made.numel() >= _LARGE else made.zero_()
+        if not _is_large(target) or target.device.type != "cpu":
+            return func(*args, **kwargs)
+        if name in _FILLS and isinstance(target, torch.nn.Parameter) and not is_mapped(target):
+            target.data = self._mapped(target, 1 / math.sqrt(target[0].numel()))
+        if is_mapped(target):
+            if name in (*_FILLS, *_SHAPING):
+                return target
+            dtypes = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)]
+            if name == "to":
+                if dtypes in ([], [target.dtype]):
+                    return target
+                like = torch.empty(target.shape, dtype=dtypes[0], device="meta")
+                return self._mapped(like, 1 / math.sqrt(target[0].numel()))
+        return func(*args, **kwargs)
+
+
+def fill(module: torch.nn.Module, mapped: Mapped) -> None:
+    """Give values to the large weights whose initialisation was skipped."""
+    for tensor in module.parameters():
+        if _is_large(tensor) and not is_mapped(tensor):
+            tensor.data = mapped(tensor, 1 / math.sqrt(tensor[0].numel()))
 
 
 class Repeats(TorchDispatchMode):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,11 +16,6 @@ from torch.utils._pytree import tree_map
 from opcov.calls.arguments import BACKEND
 from opcov.tracers.recording import bulk
 from opcov.tracers.torchbench.configs import CONFIGS
-
-# Weights of at least so many elements are mapped from a file, and not initialised.
-_LARGE = 1 << 20
-_FILLS = ("normal_", "uniform_", "kaiming_uniform_", "trunc_normal_")
-_SHAPING = ("erfinv_", "mul_", "add_", "clamp_")
 
 
 class _NoWeights(dict[str, Any]):
@@ -105,7 +99,7 @@ class Accommodations:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        with OnCpu(), _Unfilled(self._map):
+        with OnCpu(), bulk.Unfilled(self._map):
             yield
         if self.on_cuda:
             # torch itself asks this too, while it exports.
@@ -116,10 +110,7 @@ class Accommodations:
         return self._files.tensor(like.shape, like.dtype, spread)
 
     def fill(self, module: torch.nn.Module) -> None:
-        """Give values to the large weights whose initialisation was skipped."""
-        for tensor in module.parameters():
-            if _is_large(tensor) and not bulk.is_mapped(tensor):
-                tensor.data = self._map(tensor, 1 / math.sqrt(tensor[0].numel()))
+        bulk.fill(module, self._map)
 
 
 def _answer(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -129,41 +120,6 @@ def _answer(value: Any, *args: Any, **kwargs: Any) -> Any:
 def _load_in_process(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     original(loader, *args, **kwargs)
     loader.num_workers, loader.pin_memory = 0, False
-
-
-def _is_large(tensor: Any) -> bool:
-    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-    return is_dense and tensor.is_floating_point() and tensor.dim() > 1 and tensor.numel() >= _LARGE
-
-
-class _Unfilled(TorchFunctionMode):
-    """Skips the initialisation and casting of large parameters, which would touch their memory."""
-
-    def __init__(self, mapped: Callable[[torch.Tensor, float], torch.Tensor]) -> None:
-        super().__init__()
-        self._mapped = mapped
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
-        if func is torch.empty:
-            # Some models leave small weights as they find them, to be loaded later.
-            made = func(*args, **kwargs)
-            return made if made.numel() >= _LARGE else made.zero_()
-        if not _is_large(target) or target.device.type != "cpu":
-            return func(*args, **kwargs)
-        if name in _FILLS and isinstance(target, torch.nn.Parameter) and not bulk.is_mapped(target):
-            target.data = self._mapped(target, 1 / math.sqrt(target[0].numel()))
-        if bulk.is_mapped(target):
-            if name in (*_FILLS, *_SHAPING):
-                return target
-            dtypes = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)]
-            if name == "to":
-                if dtypes in ([], [target.dtype]):
-                    return target
-                like = torch.empty(target.shape, dtype=dtypes[0], device="meta")
-                return self._mapped(like, 1 / math.sqrt(target[0].numel()))
-        return func(*args, **kwargs)
 
 
 class OnCpu(TorchFunctionMode):

@@ -100,7 +100,7 @@ def shrunk(values: Values, plan: Plan, tokens: dict[int, int]) -> dict[str, Any]
             new[name] = 0.0
         else:
             new[name] = _each(value, lambda old, to=limit: _at_most(old, to, values))
-    return new | _shallower(new, plan.depth)
+    return new | shallower(new, plan.depth)
 
 
 def _each(value: Any, change: Callable[..., int]) -> Any:
@@ -121,7 +121,7 @@ def _token(name: str, old: int, tokens: dict[int, int]) -> int:
     return _USUAL_TOKENS.get(name, tokens.setdefault(old, min(8 + len(tokens), FIRST_WORD - 1)))
 
 
-def _shallower(values: Values, depth: int | None) -> dict[str, Any]:
+def shallower(values: Values, depth: int | None) -> dict[str, Any]:
     """Keep the first layer of each kind that the config tells apart, and the first `depth`."""
     if depth is None:
         return {}
