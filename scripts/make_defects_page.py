@@ -37,11 +37,12 @@ Neither backend's file takes gradients. Of the ops on torchax's skip list, opcov
 `byte` now passes, three are random and expected to draw as the CPU does, and `special.zeta` returns
 float64 for int64 inputs only with x64 on.
 
-For torchax and torch_xla, the first table comes from {SAMPLES} samples of entries that failed in a check of
-`'opinfo:*'`. The second has the further defects that `--dtype int64`, `--dtype bool` and `--probe`
-find in one sample of every thirtieth entry (`--shard 1/30`), so expect far more in all. Add
-the option under *With* to the command above. ONNX's table comes from 2 samples of every eighth entry, and its
-own tests are onnxscript's `ops_test_data.py`. To write this page from a folder of such runs:
+For torchax and torch_xla, the first table comes from {SAMPLES} samples of entries that failed in a
+check of `'opinfo:*'`. The second has the further defects that `--dtype int64`, `--dtype bool` and
+`--probe` find in one sample of every thirtieth entry (`--shard 1/30`), so expect far more in all.
+Add the option under *With* to the command above. ONNX's table comes from 2 samples of every eighth
+entry, and its own tests are onnxscript's `ops_test_data.py`. To write this page from a folder of
+such runs:
 
 ```
 python scripts/make_defects_page.py FOLDER CHECKOUT/test/test_ops.py ... > docs/defects.md

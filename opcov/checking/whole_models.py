@@ -10,11 +10,14 @@ from opcov.records.cases import Case
 from opcov.records.jobs import CaseJob
 from opcov.records.modes import MODES, recording_of
 from opcov.records.redaction import redacted_text
+from opcov.records.traces import Site
 from opcov.records.verdicts import (
     AT_HIGHEST,
     FAILURES,
+    Basis,
     Cause,
     Finding,
+    Lowering,
     RouteResult,
     Verdict,
     WholeModel,
@@ -164,6 +167,9 @@ def _check_afresh(pool: Workers, job: GraphJob) -> WholeModel:
             findings = _fatal_calls(pool, job) or findings
         whole = WholeModel("inconclusive", None, findings, "replay" if findings else "calls")
     detail = redacted_text(lost.text) if job.is_private else lost.text
+    if job.mode.exports and lost.how == "crash" and phase.site is not None and not job.failing:
+        # Nothing of opcov's runs inside a converter, and this worker has run nothing else.
+        return _crashed_in(job, phase.route, detail, whole)
     if phase.route and all(phase.route != each.route for each in whole.routes):
         whole = replace(
             whole, routes=(*whole.routes, RouteResult(phase.route, "inconclusive", detail))
@@ -171,6 +177,15 @@ def _check_afresh(pool: Workers, job: GraphJob) -> WholeModel:
     where = f" in {phase.route}" * bool(phase.route) + f" at {phase.site}" * bool(phase.site)
     way_out = "; raise --memory, or use smaller inputs" * (lost.how == "memory")
     return whole.cut_short(f"the check stopped{where}: {detail}{way_out}")
+
+
+def _crashed_in(job: GraphJob, route: str, detail: str, whole: WholeModel) -> WholeModel:
+    name = "the whole model"
+    lowering = Lowering(f"subgraph:{name}", name, kind="subgraph")
+    finding = Finding(Cause(lowering, "crash", f"through {route}, {detail}"), name, Site())
+    routes = (RouteResult(route, "failed", detail),)
+    evidence: Basis = "live" if isinstance(job.blueprint, Blueprint) else "replay"
+    return WholeModel("failed", None, whole.findings or (finding,), evidence, routes)
 
 
 def _fatal_calls(pool: Workers, job: GraphJob) -> tuple[Finding, ...]:

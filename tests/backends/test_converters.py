@@ -39,7 +39,7 @@ def build():
     return Scaled(), (torch.randn(3, 4), 2.0), {"shift": torch.randn(4)}, dims
 """
 FAULTY = """\
-import torch
+import os, torch
 
 aten = torch.ops.aten
 
@@ -50,6 +50,8 @@ def convert(program):
             node.target = aten.tanh.default
         if node.target is aten.exp.default and node.args[0].target is aten.neg.default:
             node.args = node.args[0].args
+        if node.target is aten.cosh.default and node.args[0].target is aten.sinh.default:
+            os.abort()
     module.recompile()
     rows = [len(x) for x in program.example_inputs[0] if x.dim()][:1]
     return lambda *xs: module(*([xs[0][: rows[0]], *xs[1:]] if program.range_constraints else xs))
@@ -175,12 +177,14 @@ def test_a_users_converter_is_blamed_for_an_op_a_fusion_and_a_fixed_size(tmp_pat
     targets = (
         write_model(tmp_path, "gated", "return F.silu(x)"),
         write_model(tmp_path, "fused", "return x.sin().neg().exp().cos()"),
+        write_model(tmp_path, "fatal", "return x.sinh().cosh()"),
     )
     backend = f"convert:{tmp_path / 'faulty.py'}"
     rows = rows_of(check(tmp_path / "out", *targets, *own_models(tmp_path), "--backend", backend))
     assert {name: blockers(row) for name, row in rows.items()} == {
         "gated": {("aten.sigmoid", "wrong", "lowering")},
         "fused": {("aten.neg + aten.exp", "wrong", "subgraph")},
+        "fatal": {("the whole model", "crash", "subgraph")},
         "any_batch": {("dynamic shapes", "wrong", "subgraph")},
         "stateful": set(),
     }

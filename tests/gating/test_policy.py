@@ -2,6 +2,7 @@
 
 import pytest
 
+from opcov.gate.by_diff.case_runs import CaseRun
 from opcov.gate.conclusion import conclude
 from opcov.gate.policy import Comparison
 from opcov.gate.result import Gap, GateResult
@@ -94,3 +95,10 @@ def test_the_three_answers():
     assert answer(compared("timeout", "timeout", is_lost=True)) == "inconclusive"
     assert answer(gaps=[Gap("statement")], untested_fails=True) == "failed"
     assert answer(gaps=[Gap("budget")], untested_fails=True) == "inconclusive"
+
+
+@pytest.mark.parametrize(("hostile", "is_old"), [("extreme", True), (None, False)])
+def test_only_a_hostile_value_that_hangs_both_builds_is_an_old_fault(hostile, is_old):
+    case, hang = Case(Call("torch.exp"), hostile=hostile), Verdict("timeout")
+    assert CaseRun("aten.exp", "exp(x)", case, hang, hang).hangs_anyway == is_old
+    assert not CaseRun("aten.exp", "exp(x)", case, Verdict("ok"), hang).hangs_anyway
