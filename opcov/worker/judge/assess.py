@@ -306,7 +306,9 @@ def _assess_distribution(backend: Backend, first: Assessment) -> Assessment:
 
     backend.adapter.seed(0)
     try:
-        problem = distribution_problem(reference, draw)
+        # A lazy backend compiles a converted program again for each draw.
+        is_slow = backend.adapter.is_lazy and backend.converts(reference.trial.call)
+        problem = distribution_problem(reference, draw, is_slow)
     except _DrawFailed as failure:
         return conclude(backend, reference, failure.args[0])
     return replace(first, outcome="wrong", detail=problem) if problem else first

@@ -16,6 +16,8 @@ from opcov.worker.trial import is_inexact
 
 _VALUES_WANTED = 20_000
 _DRAWS = (32, 600)
+# Enough to show a seed that a converter has built into its program.
+_FIRST = 8
 _WINDOW = 4096
 _RANKS = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
 # With at least 32 draws, a right op exceeds this about once in a million statistics.
@@ -25,13 +27,20 @@ _NEGLIGIBLE = 0.002
 _STEP, _LONG_STEP = 1e-6, 1e-4
 
 
-def distribution_problem(reference: Reference, draw: Callable[[int], Values]) -> str | None:
-    """How the backend's draws differ from the CPU's, if they do."""
+def distribution_problem(
+    reference: Reference, draw: Callable[[int], Values], is_slow: bool = False
+) -> str | None:
+    """How the backend's draws differ from the CPU's, if they do. A slow one makes the fewest."""
     size = max((value.numel() for value in reference.expected.values()), default=0)
     if size == 0:
         return None
-    count = min(max(_VALUES_WANTED // size, _DRAWS[0]), _DRAWS[1])
-    observed = _collect(draw, range(count))
+    count = min(max(_VALUES_WANTED // size, _DRAWS[0]), _DRAWS[not is_slow])
+    first, own = _collect(draw, range(_FIRST)), _collect(reference.draw, range(_FIRST))
+    for name in (name for name in first if first[name].numel()):
+        if [len(each[name].unique(dim=0)) for each in (first, own)] == [1, _FIRST]:
+            return f"{name}: {_FIRST} draws are all the same, and on the CPU they all differ"
+    rest = _collect(draw, range(_FIRST, count))
+    observed = {name: torch.cat((first[name], rest[name])) for name in first}
     pool = _collect(reference.draw, range(count, 2 * count))
     control = _collect(reference.draw, range(2 * count, 3 * count))
     names = {dispatch.family for dispatch in reference.dispatches}
