@@ -98,6 +98,8 @@ def known_cures(remedy: Remedy) -> Iterator[str]:
         entry = code(f"torch._decomp.decomposition_table[torch.ops.{cure.ops[0]}]")
         parts = f" It comes down to {listed(cure.parts)}." * bool(cure.parts)
         yield f"**Verified** on {calls}: {entry}.{parts}"
+    if cure and cure.kind == "indexing":
+        yield f"Until it is fixed, `{WORKAROUND}` mends indexing, which makes {calls} pass."
     if cure and cure.kind == "detour":
         op = listed(cure.ops)
         yield f"Until it is fixed, `{WORKAROUND}` runs {op} on the CPU, which makes {calls} pass."

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from opcov.backends.descriptors import describe
 from opcov.records.modes import MODES
 from opcov.records.run import Blocker, ModelRow
-from opcov.records.verdicts import Hazard
+from opcov.records.verdicts import Hazard, Tokens, WayOut
 from opcov.reports.layout import WORKAROUND, Layout
 from opcov.reports.markdown import code, counted, listed, prose
 from opcov.reports.repairs import fix_command
@@ -16,6 +16,14 @@ _ANSWERS = {
     "blocked": "no",
     "incomplete": "not known, since parts were not checked,",
     "untraced": "not known, since it could not be traced,",
+}
+_MODULE = WORKAROUND.removesuffix(".py")
+# What the workaround does, for each kind of cure.
+_CURES = {
+    **dict.fromkeys(("twin", "decomposition"), "replaces the faulty lowerings"),
+    "detour": "runs the faulty calls on the CPU",
+    "indexing": "mends indexing",
+    "backward": "gives `backward()` the gradients that JAX computes",
 }
 
 
@@ -70,15 +78,51 @@ def _working(layout: Layout, rows: list[ModelRow]) -> str:
         cures = [layout.defects[row.backend, b.id].remedy.cure for b in row.blockers]
         # What goes through the CPU can be neither compiled, converted nor differentiated.
         is_plain = not (mode.compiles or mode.exports or mode.differentiates)
-        is_cured = bool(cures) and all(cures) and not row.unchecked
+        is_cured = bool(cures) and all(cures) and not row.unchecked and not row.way_out
         return is_plain and is_cured and bool(describe(row.backend).stand_ins)
 
-    ways = []
-    if ready := _where(row for row in rows if row.status == "ready"):
-        ways.append(f"The model as it is, {ready}.")
+    ways, tried = [], defaultdict(list)
+    for row in rows:
+        if row.way_out:
+            tried[row.way_out].append(row)
+    ready = [row for row in rows if row.status == "ready" and not row.way_out]
+    how = f"with `import {_MODULE}`" if layout.run.options.settings.cures else "as it is"
+    if ran := _where(row for row in ready if row.evidence == "live"):
+        ways.append(f"The model {how}, {ran}.")
+    if unrun := _where(row for row in ready if row.evidence != "live"):
+        ways.append(f"Its calls are right {unrun}, though the model itself was not run.")
+    ways += (f"{way_out(way)} opcov ran it so, {_where(own)}." for way, own in tried.items())
     if patched := _where(filter(is_worked_around, rows)):
         ways.append(f"Importing `{WORKAROUND}` first makes its failing calls pass {patched}.")
+    if any(way.workaround for way in tried) or patched:
+        ways.append("To check it with the workaround on, add `--workaround` to the same command.")
     return " ".join(ways) or "Nothing that this run has shown."
+
+
+def way_out(way: WayOut) -> str:
+    steps = [prose(change) for change in way.changes]
+    if way.workaround:
+        does = " and ".join(dict.fromkeys(_CURES[kind] for kind in way.workaround))
+        steps.append(f"Put `{WORKAROUND}` beside it and `import {_MODULE}` first, which {does}.")
+    return " ".join(steps)
+
+
+def generation(tokens: Tokens) -> str:
+    """Plain text."""
+    steps = f"{tokens.steps} steps"
+    if tokens.are_sampled:
+        return f"It samples, so the odds of its {steps} were compared, on the CPU's tokens."
+    if tokens.step is None:
+        return f"It chooses the CPU's token at each of {steps}."
+    first = f"The first token to differ from the CPU's is token {tokens.step} of row {tokens.row}"
+    if tokens.cause == "near tie":
+        return (
+            f"{first}. That is a near tie and no fault: the CPU scores the two tokens "
+            f"{tokens.gap:g} apart, and the step's logits are right within rounding."
+        )
+    if tokens.cause == "fault":
+        return f"{first}. That is a fault: the step's logits are wrong."
+    return f"{first}. The step's logits were shown neither right nor wrong."
 
 
 def grounds(row: ModelRow) -> str:
@@ -86,8 +130,9 @@ def grounds(row: ModelRow) -> str:
     if row.status == "untraced":
         return f"Nothing was checked, because it could not be traced: {code(row.reason)}"
     unreached = [f"The inputs never reach {listed(row.unreached)}."] * bool(row.unreached)
+    tokens = [generation(row.tokens)] if row.tokens else []
     return " ".join(
-        (f"This rests on {prose(row.grounds)}.", _whole(row), *unreached, *_routes(row))
+        (f"This rests on {prose(row.grounds)}.", _whole(row), *tokens, *unreached, *_routes(row))
     )
 
 

@@ -14,7 +14,8 @@ from opcov.errors import printable, shortened, some
 from opcov.records.backends import BackendInfo
 from opcov.records.run import ModelRow, RunRecord, View, by_view
 from opcov.records.verdicts import Hazard
-from opcov.reports import ledger
+from opcov.records.wholes import WHOLE_SCRIPT
+from opcov.reports import ledger, standing
 from opcov.reports.markdown import counted
 
 _MODEL_ROWS = 12
@@ -72,7 +73,14 @@ def _render(run: RunRecord, console: Console) -> None:
     for part in _rankings(run):
         console.print(part)
     console.print()
-    for line in (*_advice(run), *_routes(run), *_remarks(run), *_evidence(run)):
+    for line in (
+        *_advice(run),
+        *_routes(run),
+        *_generations(run),
+        *_ways_out(run),
+        *_remarks(run),
+        *_evidence(run),
+    ):
         console.print(Text(printable(line)))
 
 
@@ -83,7 +91,9 @@ def _describe(backend: BackendInfo) -> tuple[str, str]:
     return (
         f"{backend.name} {backend.version} in {backend.folder} ({commit})",
         f"  {backend.platform}, {libraries}, x64 {'on' if settings['x64'] else 'off'}, "
-        f"matmul precision {settings['matmul_precision']}",
+        f"matmul precision {settings['matmul_precision']}"
+        + ", workaround on"
+        * bool(settings.get("workaround")),
     )
 
 
@@ -172,6 +182,22 @@ def _routes(run: RunRecord) -> Iterator[str]:
         yield f"{backend} {mode} runs {names} through {works}, and not through {fails}: {reason}"
 
 
+def _generations(run: RunRecord) -> Iterator[str]:
+    """Among many models, only those whose tokens differ."""
+    rows = (r for r in run.models if r.tokens and (r.tokens.step or len(run.traces) == 1))
+    lines = (f"{row.model}: {standing.generation(row.tokens)}" for row in rows if row.tokens)
+    return _some(list(dict.fromkeys(lines)), "in the guides")
+
+
+def _ways_out(run: RunRecord) -> Iterator[str]:
+    lines = (
+        f"To run {row.model} on {row.backend} today: {standing.way_out(row.way_out)}"
+        for row in run.models
+        if row.way_out
+    )
+    return _some(list(dict.fromkeys(lines)), "in the guides")
+
+
 def _remarks(run: RunRecord) -> Iterator[str]:
     reasons: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     # The ledger accounts for these.
@@ -234,7 +260,7 @@ def _evidence(run: RunRecord) -> Iterator[str]:
     traced = [row for row in run.models if row.status != "untraced"]
     routes = {f"{r.live[0].route} for {r.mode}": None for r in traced if r.evidence == "live"}
     if routes:
-        yield f"Live: the real module ran through {', '.join(routes)}."
+        yield f"Live: it ran through {', '.join(routes)}."
     reasons = (
         (row.live[0].reason if row.live else row.whole_model_reason, row.model)
         for row in traced
@@ -245,6 +271,8 @@ def _evidence(run: RunRecord) -> Iterator[str]:
         skipped[reason].append(model)
     lines = [f"No live run of {some(models)}: {reason}." for reason, models in skipped.items()]
     yield from _some(lines, "reasons in run.json")
+    unrun = (each.reason for row in traced for each in row.live if each.route == WHOLE_SCRIPT)
+    yield from (f"The script itself was not run live: {why}." for why in dict.fromkeys(unrun))
 
 
 def _some(lines: Sequence[str], what: str) -> Iterator[str]:

@@ -4,39 +4,68 @@ from importlib.resources import files
 
 from opcov.backends.descriptors import describe
 from opcov.errors import printable
-from opcov.records.guidance import Remedy
+from opcov.records.guidance import INDEXING, JAX_GRADIENTS, Cure, Remedy
 from opcov.records.modes import MODES
 from opcov.reports.layout import Layout
 
+# For the cures that mend a part of the backend: the file and its function, in the order of calling.
+_MENDS = {
+    INDEXING: ("jax_indexing.py", "mend_indexing"),
+    JAX_GRADIENTS: ("jax_autograd.py", "enable_backward"),
+}
 _TAIL = """
 for kind, name in CURES:
     register({backend}, kind, name)
-if NOT_CURED:
+{mends}if NOT_CURED:
     warnings.warn("this workaround does not cure " + "; ".join(NOT_CURED), stacklevel=2)
 """
 
 
-def workaround(layout: Layout) -> str | None:
-    """The file's text, for the first backend in the run that has stand-ins."""
-    backend = next((b.name for b in layout.run.backends if describe(b.name).stand_ins), None)
-    if backend is None:
-        return None
-    cures, not_cured = dict[str, tuple[str, str]](), {}
+def backend_of(layout: Layout) -> str | None:
+    """The first in the run that has stand-ins."""
+    return next((b.name for b in layout.run.backends if describe(b.name).stand_ins), None)
+
+
+def cures_of(layout: Layout) -> tuple[Cure, ...]:
+    """Those of the run's blockers, and any that it was checked with."""
+    backend, run = backend_of(layout), layout.run
     # A converter does not go through what it registers.
-    rows = (row for row in layout.run.ranking if not MODES[row.mode].exports)
-    for row in (row for row in rows if row.backend == backend):
-        if cure := layout.guidance.get((backend, row.id), Remedy()).cure:
-            cures |= {op: (cure.kind, op) for op in cure.ops}
-        else:
-            not_cured[row.id] = printable(f"{row.op}: {row.advice or row.detail}")
+    rows = (row for row in run.ranking if row.backend == backend and not MODES[row.mode].exports)
+    found = (layout.guidance.get((row.backend, row.id), Remedy()).cure for row in rows)
+    trains = any(
+        MODES[row.mode].differentiates or (row.way_out and "backward" in row.way_out.workaround)
+        for row in run.models
+        if row.backend == backend and row.evidence == "live"
+    )
+    every = (*run.options.settings.cures, *filter(None, found), *[JAX_GRADIENTS] * trains)
+    return tuple(dict.fromkeys(Cure(cure.kind, cure.ops) for cure in every))
+
+
+def workaround(layout: Layout) -> str | None:
+    """The file's text."""
+    if (backend := backend_of(layout)) is None:
+        return None
+    cures, descriptor = cures_of(layout), describe(backend)
+    entries = {op: (cure.kind, op) for cure in cures for op in cure.ops}
+    not_cured = {
+        row.id: printable(f"{row.op}: {row.advice or row.detail}")
+        for row in layout.run.ranking
+        if row.backend == backend and not MODES[row.mode].exports
+        if not layout.guidance.get((backend, row.id), Remedy()).cure
+    }
     tables = [
-        f"{name} = [\n" + "".join(f"    {entry!r},\n" for entry in entries) + "]\n"
-        for name, entries in (("CURES", cures.values()), ("NOT_CURED", not_cured.values()))
+        f"{name} = [\n" + "".join(f"    {entry!r},\n" for entry in listed) + "]\n"
+        for name, listed in (("CURES", entries.values()), ("NOT_CURED", not_cured.values()))
     ]
-    descriptor = describe(backend)
-    helpers = files("opcov.backends").joinpath(descriptor.stand_ins).read_text(encoding="utf-8")
+    mends = [mend for cure, mend in _MENDS.items() if cure in cures]
+    helpers = (
+        files("opcov.backends").joinpath(file).read_text(encoding="utf-8")
+        for file in (descriptor.stand_ins, *(file for file, _ in mends))
+    )
     # A backend may register its nms only if torchvision came first, and the cure needs the op too.
-    needs_vision = any(op.startswith("torchvision.") for op in cures)
+    needs_vision = any(op.startswith("torchvision.") for op in entries)
     modules = ("warnings", *["torchvision"] * needs_vision, descriptor.name)
     imports = "".join(f"import {module}\n" for module in modules)
-    return "\n".join((helpers, imports, *tables)) + _TAIL.format(backend=descriptor.name)
+    calls = "".join(f"{function}({descriptor.name})\n" for _, function in mends)
+    tail = _TAIL.format(backend=descriptor.name, mends=calls)
+    return "\n".join((*helpers, imports, *tables)) + tail

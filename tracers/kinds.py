@@ -137,7 +137,7 @@ class InMemory(TargetKind):
 
 
 class Script(InMemory):
-    """A program for `opcov run`. Its largest module is handed to the live run."""
+    """A program for `opcov run`. Where it cannot run live itself, its largest module does."""
 
     name = "whole script"
     tracer = "opcov.tracers.programs.script:trace_script"

@@ -7,6 +7,7 @@ from opcov.errors import OpcovError, encodable
 from opcov.records.modes import in_order, recording_of
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace
+from opcov.records.wholes import Rerun
 
 OPINFO_MODULE = "torch.testing._internal.common_methods_invocations"
 
@@ -72,6 +73,8 @@ class Progress:
     is_left_out: bool = False
     # With the head: how to build the one module of a longer program that can run live.
     part: Job | None = None
+    # And for a script, how to run all of it live, or why that cannot be.
+    rerun: Rerun | str = ""
 
 
 class NoSuchModel(OpcovError):

@@ -43,6 +43,8 @@ class Evidence:
     fallbacks: list[str] = field(default_factory=list)
     # The innermost lowering that an exception came out of.
     raised_in: Lowering | None = None
+    # And the innermost function of the backend, which need not be a lowering.
+    origin: Lowering | None = None
 
 
 @dataclass
@@ -156,6 +158,13 @@ class Adapter:
         """Copies on the CPU. This forces any work that the backend has put off."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
+    def end_step(self) -> None:
+        """Compute all that has been put off, as users do between the steps of a loop."""
+
+    def tensor_classes(self) -> Sequence[type]:
+        """Its own subclasses of Tensor, whose methods no mode sees."""
+        return ()
+
     def autocasting(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype)
 
@@ -228,6 +237,14 @@ class Adapter:
     def missing_op(self, error: BaseException) -> str | None:
         """The op or overload that has no implementation, if that is what the error says."""
         return device_messages.missing_op(error)
+
+    def origin(self, error: BaseException) -> Lowering | None:
+        """The innermost function of the backend that an error came through, if that is Python."""
+        return None
+
+    def method_of(self, tensor: torch.Tensor, op: str, label: str) -> Lowering | None:
+        """Where its class answers for a method of Tensor, or would have to."""
+        return None
 
     def implementation(self, op: str, label: str, evidence: Evidence) -> Lowering:
         """What answers for the call `op` as a whole, when no inner call is at fault."""

@@ -23,6 +23,7 @@ from opcov.backends.routes import (
     by_call,
 )
 from opcov.calls.nesting import reachable_tensors, with_tensors
+from opcov.records.guidance import JAX_GRADIENTS
 
 
 class JaxRoutes(Routes):
@@ -36,6 +37,17 @@ class JaxRoutes(Routes):
     def move(self, module: torch.nn.Module) -> None:
         with jax_speed.placing_without_compiling():
             super().move(module)
+
+    def of_a_script(self, takes_gradients: bool) -> list[Route]:
+        """Users take gradients by JAX, which the workaround does for each call of a script."""
+        (plain,) = super().of_a_script(takes_gradients)
+        if not takes_gradients:
+            return [plain]
+        if JAX_GRADIENTS.kind not in self.adapter.cure_kinds:
+            return []
+        within = functools.partial(self.adapter.curing, JAX_GRADIENTS)
+        by_jax = Route(f"{plain.name} with JAX's gradients", by_call, within=within)
+        return [by_jax, Route(BACKWARD.name, by_call)]
 
     def training(self) -> list[Route]:
         return [Route("jax_value_and_grad", self._by_transform), BACKWARD]

@@ -44,6 +44,12 @@ class Route:
     watching: Literal["calls", "graph", "none"] = "calls"
     # For a route that starts from a module and inputs on the CPU: what it makes of them.
     convert: Callable[[torch.nn.Module, Inputs], Any] | None = None
+    # What stands in for a part of the backend while it runs.
+    within: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+
+    @property
+    def has_stand_in(self) -> bool:
+        return self.within is not contextlib.nullcontext
 
 
 def by_call(module: Callable[..., Any], harness: Harness) -> Caller:
@@ -109,6 +115,10 @@ class Routes:
         if mode.differentiates:
             return self.training()
         return [self.compiled() if mode.compiles else self.eager]
+
+    def of_a_script(self, takes_gradients: bool) -> list[Route]:
+        """None at all if the backend cannot run it."""
+        return [Route(f'the script on "{self.adapter.device.type}"', by_call)]
 
     def training(self) -> list[Route]:
         return [BACKWARD]

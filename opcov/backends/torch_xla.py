@@ -62,6 +62,9 @@ class TorchXla(Adapter):
         torch_xla._XLAC._xla_sync_multi(list(tensors), [], wait=True, sync_xla_data=False)
         return [tensor.cpu().detach() for tensor in tensors]
 
+    def end_step(self) -> None:
+        torch_xla.sync()
+
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def fed(flag: torch.Tensor, *tensors: torch.Tensor) -> Any:
             # The bridge fails on an output that is an input under another name, as that of a lone

@@ -5,6 +5,8 @@ import functools
 import importlib
 import inspect
 import re
+import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,14 +15,15 @@ import jax
 import torch
 from torch.utils._pytree import tree_map
 
-from opcov.backends import cures, fingerprint, jax_speed, jax_transforms
+from opcov.backends import cures, fingerprint, jax_autograd, jax_indexing, jax_speed, jax_transforms
 from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
+from opcov.backends.descriptors import describe
 from opcov.backends.jax_programs import program_of
 from opcov.backends.reach import Reach
 from opcov.calls import gradients, operations
 from opcov.calls.exporting import as_tensor
 from opcov.calls.labels import label
-from opcov.records.backends import Settings
+from opcov.records.backends import Setting, Settings
 from opcov.records.gate import Entry, Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
@@ -40,7 +43,7 @@ _TABLES = ("_decomps", "_ops")
 
 class Torchax(Adapter):
     import_name = "torchax"
-    cure_kinds: tuple[str, ...] = ("twin", "decomposition", "detour")
+    cure_kinds: tuple[str, ...] = ("twin", "decomposition", "detour", "indexing", "backward")
     compiles_closures = True
     export_route: str | None = "exported_program_to_jax"
     shows_lookups = True
@@ -82,6 +85,8 @@ class Torchax(Adapter):
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
         self.env = self.package.default_env()
         self._tensor_class = type(self.upload(torch.zeros(1)))
+        for cure in self.settings.cures if describe(self.name).stand_ins else ():
+            self._register(cure)
         for name in _TABLES:
             if hasattr(self.env, name):
                 setattr(self.env, name, _Watched(getattr(self.env, name), self._note_lookup))
@@ -89,6 +94,10 @@ class Torchax(Adapter):
                 lowering = self._describe(operations.name_of(key), operator.func)
                 self._by_op[lowering.op] = lowering
                 operator.func = self._logged(key, operator.func, lowering, operator.is_jax_function)
+
+    def effective_settings(self) -> dict[str, Setting]:
+        is_on = bool(self.settings.cures and describe(self.name).stand_ins)
+        return super().effective_settings() | ({"workaround": True} if is_on else {})
 
     def _note_lookup(self, key: Any) -> None:
         # JAX may remember what a lowering did, so that a later case depends on this unseen.
@@ -341,15 +350,52 @@ class Torchax(Adapter):
 
     @contextlib.contextmanager
     def curing(self, cure: Cure) -> Iterator[None]:
-        ops, methods = _Watched(self.env._ops, self._note_lookup), dict(vars(self._tensor_class))
+        ops, kinds = _Watched(self.env._ops, self._note_lookup), self.tensor_classes()
+        before = {kind: dict(vars(kind)) for kind in (*kinds, type(self.env._function_mode))}
         try:
-            for op in cure.ops:
-                cures.register(self.package, cure.kind, op)
+            self._register(cure)
             yield
         finally:
             self.env._ops = ops
-            for name in methods.keys() & map(base_name, cure.ops):
-                setattr(self._tensor_class, name, methods[name])
+            for kind, methods in before.items():
+                for name, method in list(vars(kind).items()):
+                    if name not in methods:
+                        delattr(kind, name)
+                    elif method is not methods[name]:
+                        setattr(kind, name, methods[name])
+
+    def _register(self, cure: Cure) -> None:
+        if cure.kind == "indexing":
+            jax_indexing.mend_indexing(self.package)
+        elif cure.kind == "backward":
+            jax_autograd.enable_backward(self.package)
+        for op in cure.ops:
+            cures.register(self.package, cure.kind, op)
+
+    def tensor_classes(self) -> list[type]:
+        view = getattr(sys.modules.get(f"{self.import_name}.view"), "View", None)
+        return [self._tensor_class, *filter(None, [view])]
+
+    def origin(self, error: BaseException) -> Lowering | None:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        for code in (frame.f_code for frame in reversed(frames)):
+            if (file := fingerprint.short_path(code.co_filename)).startswith(
+                f"{self.import_name}/"
+            ):
+                name = getattr(code, "co_qualname", code.co_name)
+                return Lowering(f"{file}:{name}", name, f"{file}:{code.co_firstlineno}", "override")
+        return None
+
+    def method_of(self, tensor: torch.Tensor, op: str, label: str) -> Lowering | None:
+        kind, name = type(tensor), base_name(op)
+        if not op.startswith("torch.Tensor.") or kind not in self.tensor_classes():
+            return None
+        if inspect.isfunction(method := vars(kind).get(name)):
+            return self._locate(label, method, "override")
+        if name not in vars(self._tensor_class):
+            return None
+        file, line = fingerprint.short_path(inspect.getfile(kind)), inspect.getsourcelines(kind)[1]
+        return Lowering(f"{file}:{kind.__name__}.{name}", label, f"{file}:{line}", "override")
 
     def _describe(self, op: str, function: Any) -> Lowering:
         return self._locate(

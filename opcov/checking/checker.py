@@ -13,6 +13,7 @@ from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
 from opcov.checking.explaining import Guidance, add_subgraph_repros, gather
 from opcov.checking.tracing import Traced
+from opcov.checking.ways_out import with_ways_out
 from opcov.checking.whole_models import WholeModelChecks
 from opcov.errors import OpcovError
 from opcov.records.backends import BackendInfo
@@ -104,9 +105,14 @@ class BackendChecker:
         verdicts = self.verdicts(cases.values(), checks)
         with self._starting():
             wholes = checks.finish(self._pool, f"{label} whole models", verdicts)
-        for view in views.keys() - known.keys():
-            self._keep_whole(views[view], view[1], wholes[view], verdicts)
         guidance = self.guidance(cases, verdicts) if guides else Guidance()
+        fresh = {view: traced for view, traced in views.items() if view not in known}
+        if guides:
+            evidence = (wholes, verdicts, guidance, bool(describe(label).stand_ins))
+            with self._starting():
+                wholes = with_ways_out(self._pool, f"{label} ways out", fresh, *evidence)
+        for view, traced in fresh.items():
+            self._keep_whole(traced, view[1], wholes[view], verdicts)
         if guides and (repros := [each for whole in wholes.values() for each in whole.repros]):
             with self._starting():
                 add_subgraph_repros(self._pool, guidance, repros)

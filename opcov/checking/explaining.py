@@ -167,8 +167,10 @@ def _explain_jobs(found: list[tuple[Case, Cause]]) -> list[ExplainJob]:
 
 
 def _remedy_job(found: list[tuple[Case, Cause]], verdicts: Mapping[str, Verdict]) -> RemedyJob:
-    # No one cure can pass a case that has two causes.
-    cases = [case for case, cause in found if len(verdicts[case.id].causes) == 1]
+    # No one cure can pass a case that has two causes, unless one of them is a CPU tensor.
+    cases = [case for case, _ in found if len(verdicts[case.id].causes) == 1]
+    mixed = (case for case, _ in found if verdicts[case.id].causes[0].lowering.kind == "placement")
+    cases = cases or list(mixed)
     # What cures a call is mostly not met by a converter, whose own failures are cured apart.
     cases = [case for case in cases if not case.call.exported] or cases
     is_hang = any(cause.verdict == "timeout" for _, cause in found)

@@ -128,7 +128,8 @@ def _assemble(done: Done) -> Traced:
         graphs[mode] = note.graph or note.error or OFF
     trace = replace(built.head or Trace(job.target.name, {}), modes=modes)
     kind, versions = KINDS[job.target.kind], tuple(trace.versions.items())
-    blueprint = Blueprint(built.part or job, kind.is_users_code, versions, bool(built.part))
+    is_part = bool(built.part)
+    blueprint = Blueprint(built.part or job, kind.is_users_code, versions, is_part, built.rerun)
     obstacle = kind.not_live or error or (not job.scope.whole_model and OFF)
     bad_input = built.error if built.bad_input else None
     is_repeatable = error is None and all(n.graph or not n.error for n in by_mode.values())

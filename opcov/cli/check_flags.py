@@ -9,6 +9,9 @@ from opcov.cli import flags
 from opcov.records.options import TIMEOUT, TRACE_TIMEOUT
 
 WholeModelFlag = Annotated[bool, typer.Option(help="Also run each model whole: live, or replayed.")]
+WorkaroundFlag = Annotated[
+    bool, typer.Option("--workaround", help="With the workaround of the last check in --out.")
+]
 
 
 def check(
@@ -24,6 +27,7 @@ def check(
     x64: flags.X64 = False,
     matmul_precision: flags.MatmulPrecision = None,
     imports: flags.Imports = None,
+    workaround: WorkaroundFlag = False,
     whole_model: WholeModelFlag = True,
     guides: flags.Guides = True,
     weights: flags.Weights = None,
@@ -63,6 +67,7 @@ def run(
     x64: flags.X64 = False,
     matmul_precision: flags.MatmulPrecision = None,
     imports: flags.Imports = None,
+    workaround: WorkaroundFlag = False,
     whole_model: WholeModelFlag = True,
     guides: flags.Guides = True,
     weights: flags.Weights = None,

@@ -14,18 +14,21 @@ from opcov.checking.bench import Models, bench
 from opcov.checking.tracing import refuse_bad_input
 from opcov.cli import flags, outputs
 from opcov.errors import OpcovError, printable, suggestion
+from opcov.formats import runfile
 from opcov.formats.files import file_stem, prepare_folder, short_hash, write_atomically
-from opcov.formats.runfile import encode_run
 from opcov.formats.tracefile import write_trace
 from opcov.formats.weights import read_weights
 from opcov.pipeline import run_check
+from opcov.records.guidance import Cure
 from opcov.records.modes import in_order, program_modes
 from opcov.records.options import Scope, Sources, parse_shard
 from opcov.records.run import RunRecord
 from opcov.reports import coverage as coverage_report
 from opcov.reports import ledger
+from opcov.reports.layout import Layout
 from opcov.reports.tables import to_csv
 from opcov.reports.terminal import print_backends, print_next_steps, print_summary
+from opcov.reports.workaround import cures_of
 from opcov.results.coverage import coverage as measure_coverage
 from opcov.results.planning import with_rankings, with_sources
 from opcov.results.summary import trace_row
@@ -74,6 +77,8 @@ def _check(
     given, (_, resources, sources) = context.params, _options(context)
     shard, out = parse_shard(given.get("shard")), Path(given["out"])
     specs = resolve_backends(given["backend"], bool(resources.scheduler))
+    if given["workaround"]:
+        scope = replace(scope, settings=replace(scope.settings, cures=_last_cures(out)))
     models = find()
     names = list(map(targets.name_of, models))
     weights = read_weights(Path(given["weights"]), names) if given["weights"] else None
@@ -94,7 +99,7 @@ def _check(
         Run(run).save(out)
     finally:
         if given["as_json"]:
-            print(encode_run(run, briefly=True).decode(), end="")
+            print(runfile.encode_run(run, briefly=True).decode(), end="")
             print_backends(run.backends)
         else:
             print_summary(run)
@@ -108,6 +113,18 @@ def _check(
         first = run.models[0]
         raise OpcovError(f"Nothing could be checked. {first.model}: {first.reason}{_way_back(out)}")
     (out / outputs.PREVIOUS).unlink(missing_ok=True)
+
+
+def _last_cures(out: Path) -> tuple[Cure, ...]:
+    """A check that failed has set the last one's results aside."""
+    files = filter(Path.exists, (out / runfile.NAME, out / outputs.PREVIOUS))
+    for file in files:
+        if cures := cures_of(Layout(runfile.read_run(file))):
+            return cures
+    raise OpcovError(
+        f"{out} holds no check whose workaround cures anything. Check the model on torchax "
+        "without --workaround first, with guides on."
+    )
 
 
 def _way_back(out: Path) -> str:

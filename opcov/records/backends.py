@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from opcov.records.guidance import Cure
+
 Setting = bool | float | str | None
 
 
@@ -14,6 +16,8 @@ class Settings:
     matmul_precision: str | None = None
     # Modules to import before the backend starts.
     imports: tuple[str, ...] = ()
+    # Those of the workaround, where that is on.
+    cures: tuple[Cure, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,15 @@ class Cure:
     """Something to register in place of an op's lowering."""
 
     # `twin` runs an in-place op's out-of-place form, and `detour` runs the op on the CPU.
-    kind: Literal["decomposition", "twin", "detour"]
+    # `indexing` and `backward` mend those parts of the backend, for every op.
+    kind: Literal["decomposition", "twin", "detour", "indexing", "backward"]
     # What it is registered for. Only a detour has more than one.
     ops: tuple[str, ...]
     # The ops that it comes down to on the backend.
     parts: tuple[str, ...] = ()
+
+
+INDEXING, JAX_GRADIENTS = Cure("indexing", ()), Cure("backward", ())
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,17 @@ from opcov.records.backends import BackendInfo
 from opcov.records.guidance import Explanation, Remedy
 from opcov.records.options import Scope
 from opcov.records.traces import Obstacle, Site
-from opcov.records.verdicts import Basis, Hazard, Kind, LayerError, Outcome, Result, RouteResult
+from opcov.records.verdicts import (
+    Basis,
+    Hazard,
+    Kind,
+    LayerError,
+    Outcome,
+    Result,
+    RouteResult,
+    Tokens,
+    WayOut,
+)
 
 FORMAT = 1
 Status = Literal["ready", "blocked", "incomplete", "untraced"]
@@ -120,6 +130,8 @@ class ModelRow(InView):
     unreached: tuple[str, ...] = ()
     # Measured for a model that is wrong or computes in half floats.
     layers: tuple[LayerError, ...] = ()
+    tokens: Tokens | None = None
+    way_out: WayOut | None = None
 
     @property
     def grounds(self) -> str:

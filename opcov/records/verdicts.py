@@ -16,6 +16,7 @@ Result = Literal["passed", "failed", "inconclusive", "not_run"]
 Kind = Literal["lowering", "override", "aliasing", "placement", "subgraph", "program"]
 # Why a failing call does not block a model.
 Excuse = Literal["not_made", "not_met", "cast_away", "unused"]
+TokenCause = Literal["near tie", "fault", "undecided"]
 # The id of the one blocker behind every failure that 64-bit types would cure.
 NARROWING = "narrowing"
 KINK = "a different subgradient at a kink"
@@ -139,6 +140,31 @@ class LayerError:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """How a generation on the backend compares with the CPU's, step by step."""
+
+    steps: int
+    # Sampled tokens are the backend's own affair, so only their odds are compared.
+    are_sampled: bool = False
+    # The first step, from 1, at which the backend chooses another token, and for which row.
+    step: int | None = None
+    row: int = 0
+    cause: TokenCause | None = None
+    # How far apart the CPU has the scores of the two tokens.
+    gap: float = 0
+
+
+@dataclass(frozen=True)
+class WayOut:
+    """The least that made a blocked model run right, live."""
+
+    # What to change in the model, as Markdown.
+    changes: tuple[str, ...] = ()
+    # The kinds of cure that it needs of the workaround.
+    workaround: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Repro:
     """A script that shows a `subgraph` blocker."""
 
@@ -167,6 +193,8 @@ class WholeModel:
     unreached: tuple[str, ...] = ()
     layers: tuple[LayerError, ...] = ()
     repros: tuple[Repro, ...] = ()
+    tokens: Tokens | None = None
+    way_out: WayOut | None = None
     # The check began and did not end.
     stopped: bool = False
     # As for a Verdict.

@@ -4,7 +4,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opcov.records.guidance import Cure
 from opcov.records.modes import DEFAULT_MODES, MODES, Mode
+
+# The route by which a script runs, where it could not be taken.
+WHOLE_SCRIPT = "the script itself"
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """What it takes to run a script again as it ran when it was recorded."""
+
+    path: Path
+    arguments: tuple[str, ...]
+    # The file that holds what it read from standard input.
+    stdin: Path
+    # By a loop's place and which time it ran, the rounds after which it was ended.
+    cuts: tuple[tuple[tuple[str, int], int], ...]
+    # The folders that it makes, and that are there already.
+    folders: tuple[str, ...]
+    takes_gradients: bool
 
 
 @dataclass(frozen=True)
@@ -19,6 +38,8 @@ class Blueprint:
     versions: tuple[tuple[str, str], ...] = ()
     # It is one module of a larger program, whose other calls it says nothing about.
     is_part: bool = False
+    # If that program is a script: how to run all of it, or why only the module can be.
+    script: Rerun | str = ""
 
 
 @dataclass(frozen=True)
@@ -50,6 +71,30 @@ class GraphJob:
     def spoils_worker(self) -> bool:
         """The user's code may change anything, which later verdicts must not depend on."""
         return isinstance(self.blueprint, Blueprint) and self.blueprint.is_users_code
+
+
+@dataclass(frozen=True)
+class Need:
+    """A blocker of one model, as the search for a way round it sees it."""
+
+    name: str
+    # The model's lines that meet it.
+    sources: frozenset[str]
+    cure: Cure | None
+    # Only a change to the model or to a setting of the backend cures it.
+    is_in_model: bool
+
+
+@dataclass(frozen=True)
+class WayOutJob:
+    handler = "opcov.worker.model.ways_out:find_way_out"
+    # It changes the backend, and may run the user's code.
+    spoils_worker = True
+
+    # The model's name and its mode.
+    view: tuple[str, str]
+    model: GraphJob
+    needs: tuple[Need, ...]
 
 
 @dataclass(frozen=True)

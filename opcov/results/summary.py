@@ -125,6 +125,8 @@ def _model_row(trace: Trace, checked: Checked, mode: str) -> ModelRow:
         hazards=(*whole.hazards, *lowering_hazards(judged)),
         unreached=whole.unreached,
         layers=whole.layers,
+        tokens=whole.tokens,
+        way_out=whole.way_out,
     )
 
 

@@ -11,6 +11,7 @@ from opcov.calls.graph import Graph
 from opcov.records.modes import MODES, Mode
 from opcov.records.redaction import redacted_text
 from opcov.records.traces import Recording, Trace
+from opcov.records.wholes import Rerun
 from opcov.tracers.job import cut_into_cases, library_versions
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.messages import Job, Progress
@@ -27,6 +28,8 @@ class Captured:
     notes: list[str] = field(default_factory=list)
     # Why it did not run to its end.
     ending: str | None = None
+    # The tensor work that no run of it reaches, since its loops are cut.
+    unreached: list[str] = field(default_factory=list)
     # The number of that module's weights.
     size: int = -1
 
@@ -37,6 +40,7 @@ class Captured:
             (own.extend if isinstance(own, list) else own.update)(value)
         self.graph.gaps[:] = dict.fromkeys(filter(None, (*self.graph.gaps, child.ending)))
         self.losses += child.losses
+        self.unreached += child.unreached
         self.notes[:] = dict.fromkeys((*self.notes, *child.notes))
         if child.size > self.size:
             self.module, self.size = child.module, child.size
@@ -47,14 +51,16 @@ def trace_block(job: Job, notify: Callable[[Progress], None]) -> None:
         report(pickle.load(file), job, notify)
 
 
-def report(captured: Captured, job: Job, notify: Callable[[Progress], None]) -> None:
+def report(
+    captured: Captured, job: Job, notify: Callable[[Progress], None], rerun: Rerun | str = ""
+) -> None:
     if isinstance(captured.module, str):
         target = replace(job.target, location="", if_absent=captured.module)
     else:
         (path := job.scratch / f"{os.getpid()}-module.pt").write_bytes(captured.module)
         target = replace(job.target, location=str(path))
     head = Trace(job.target.name, {}, library_versions(), tuple(captured.notes))
-    notify(Progress(head=head, part=replace(job, target=target)))
+    notify(Progress(head=head, part=replace(job, target=target), rerun=rerun))
     graph = captured.graph
     # What the program leaves is not known, so only an output that it never reads is a result.
     read = {slot for step in graph.steps for slot in step.call.inputs}
@@ -63,6 +69,7 @@ def report(captured: Captured, job: Job, notify: Callable[[Progress], None]) -> 
     # How weights are marked for differentiation is up to each backend.
     tracked, graph.requires_grad = graph.requires_grad, set()
     gaps = [*filter(None, [captured.ending]), *graph.gaps]
+    graph.open_gaps += captured.unreached
     for mode in map(MODES.__getitem__, job.modes):
         if error := _obstacle(captured, mode):
             notify(Progress(mode.name, Recording(error=redacted_text(error))))

@@ -95,8 +95,11 @@ def _autocast_on_the_cpu(original: Any) -> Any:
     def initialise(
         self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.float16
+        # opcov itself turns on the autocast of a real device.
+        is_own = sys._getframe(1).f_globals.get("__name__", "").startswith("opcov.")
+        if not is_own and (device_type == "cuda" or torch.is_autocast_enabled("cpu")):
+            dtype = dtype or (torch.float16 if device_type == "cuda" else None)
+            device_type = "cpu"
         original(self, device_type, dtype, *args, **kwargs)
 
     return initialise

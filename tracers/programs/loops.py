@@ -7,7 +7,8 @@ the loop is ended, unless later rounds may differ. Those then run too, and are f
 import itertools
 import numbers
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -41,8 +42,37 @@ class _Round:
     operands: dict[str, int] = field(default_factory=dict)
 
 
-class Watch:
+class Repetition:
+    """Ends each loop where an earlier run ended it."""
+
+    def __init__(self, cuts: Mapping[tuple[str, int], int]) -> None:
+        # By a loop's place and which time it ran, the rounds after which it is ended.
+        self.cuts = dict(cuts)
+        self._turns = Counter[str]()
+
+    def rounds(self, items: Iterable[T], place: str, collects: bool) -> Iterator[T]:
+        limit = self.cuts.get(self._next_turn(place))
+        for done, item in enumerate(items):
+            if done == limit:
+                return
+            yield item
+
+    def _next_turn(self, place: str) -> tuple[str, int]:
+        self._turns[place] += 1
+        return place, self._turns[place]
+
+    def note_operand(self, place: str, value: Any, is_computed: bool) -> None:
+        pass
+
+    def note_outcome(self, place: str, wanted: Iterable[bool], outcome: bool) -> None:
+        pass
+
+
+class Watch(Repetition):
+    """Decides where each loop ends, in the run that is recorded."""
+
     def __init__(self, recorder: ProgramRecorder) -> None:
+        super().__init__({})
         self._recorder = recorder
         # The places of the loops that were ended, each with what it was still waiting for.
         self.ended: dict[str, set[str]] = {}
@@ -67,9 +97,10 @@ class Watch:
     def rounds(self, items: Iterable[T], place: str, collects: bool) -> Iterator[T]:
         """`collects` says that its body adds to a list, whose length later code may rely on."""
         recorder, quiet, previous = self._recorder, 0, _Round()
-        is_over, awaited = False, set[str]()
-        for item in items:
+        is_over, awaited, turn = False, set[str](), self._next_turn(place)
+        for done, item in enumerate(items):
             if is_over:
+                self.cuts[turn] = done
                 self.ended.setdefault(place, set()).update(awaited)
                 return
             is_extra = quiet >= (1 if place in self.ended else _QUIET_ROUNDS)
@@ -124,8 +155,8 @@ class Watch:
                     yield f"{what}, which the loop at {loop} had not reached when it was stopped"
 
 
-# Empty in any process but those that record, such as one that runs a part of the script live.
-watches: list[Watch] = []
+# That of the script which is running, if any.
+watches: list[Repetition] = []
 
 
 def rounds(items: Iterable[T], place: str, collects: bool) -> Iterable[T]:

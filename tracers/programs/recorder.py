@@ -1,7 +1,8 @@
 """The eager recorder, for a program that moves nothing or moves things to CUDA.
 
 A module that is called is on the backend, and so are its inputs, whatever has a gradient, and
-whatever meets one of these in a call. Loading data, saving and moving modules stay on the host.
+whatever meets one of these in the program's own code. Inside a module, or a library's method such
+as `generate`, nothing more is moved. Loading data, saving and moving modules stay on the host.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import PackedSequence
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
@@ -26,9 +28,10 @@ from opcov.errors import OpcovError
 from opcov.tracers.loading.handed import pack
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.programs.captured import Captured
+from opcov.tracers.programs.entries import is_in_a_library
 from opcov.tracers.recording.eager import Recorder
 
-_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # The lengths of packed sequences belong on the CPU.
 _TAKES_LENGTHS = re.compile(r".*(_sequence|lstm|gru|rnn_tanh|rnn_relu)")
 _ON_THE_HOST = (
@@ -65,8 +68,8 @@ class ProgramRecorder(Recorder):
         self.steps = 0
         # The kinds of call so far. Sizes and numbers may change for ever, and do not count.
         self.kinds: set[object] = set()
-        self._is_paused = False
-        self._module = 0
+        self.is_paused = False
+        self._module = self._library_depth = 0
         self._backward_passes = self._calls = 0
         self._has_optimizer = self._has_stepped = False
         self._on_first_call: Callable[[], None] | None = None
@@ -90,11 +93,11 @@ class ProgramRecorder(Recorder):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
+        before, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self._is_paused = before
+            self.is_paused = before
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -132,10 +135,10 @@ class ProgramRecorder(Recorder):
     def handle(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._is_paused:
+        if self.is_paused:
             return func(*args, **kwargs)
         name, before = operations.name_of(func), len(self.builder.graph.steps)
-        if func in _BACKWARD:
+        if func in BACKWARD:
             self.captured.losses += self.builder.slots_of(args[0])
             self._backward_passes += 1
             self.count_step()
@@ -160,13 +163,29 @@ class ProgramRecorder(Recorder):
         tracked = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
         if not (tracked or any(map(self.is_on_device, tensors))):
             return
+        is_inside = len(self._stack) > 1 or self._library_depth
         for tensor in tensors:
-            is_lengths = _TAKES_LENGTHS.fullmatch(name) and not tensor.is_floating_point()
-            if tensor.requires_grad or (tensor.dim() and not is_lengths):
+            if tensor.requires_grad or (not is_inside and moves_along(name, tensor)):
                 self.builder.place(tensor)
 
+    def call_method(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_paused or len(self._stack) > 1:
+            return method(*args, **kwargs)
+        self._paths |= {id(child): path for path, child in method.__self__.named_modules()}
+        self._pausing(self._place_call)(method.__self__, args, kwargs)
+        self._library_depth += (step := is_in_a_library(method))
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._library_depth -= step
+
+    def _place_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        weights = (p for p in module.parameters() if not torch.nn.parameter.is_lazy(p))
+        for tensor in (*weights, *module.buffers(), *inputs_of(args, kwargs)):
+            self.builder.place(tensor)
+
     def _enter(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        if self._is_paused or len(self._stack) > 1:
+        if self.is_paused or len(self._stack) > 1:
             return
         self._paths |= {id(child): path for path, child in module.named_modules()}
         self._pausing(self._adopt)(module, args)
@@ -174,14 +193,12 @@ class ProgramRecorder(Recorder):
 
     def _adopt(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         weights = [p for p in module.parameters() if not torch.nn.parameter.is_lazy(p)]
-        packed = {id(arg.batch_sizes) for arg in args if hasattr(arg, "batch_sizes")}
-        for tensor in (*weights, *module.buffers(), *reachable_tensors(args)):
-            if id(tensor) not in packed:
-                self.builder.place(tensor)
+        keywords = _keywords_of_the_call(module)
+        self._place_call(module, args, keywords)
         # A loss may be made anew for each step.
         self._module = id(module) if weights else self._module
         if weights and (size := sum(map(torch.numel, weights))) > self.captured.size:
-            self.captured.size, file, keywords = size, io.BytesIO(), _keywords_of_the_call(module)
+            self.captured.size, file = size, io.BytesIO()
             if isinstance(module, DistributedDataParallel):
                 module = module.module
                 self.captured.notes.append(_DISTRIBUTED)
@@ -198,6 +215,20 @@ class ProgramRecorder(Recorder):
                 return function(*args, **kwargs)
 
         return paused
+
+
+def moves_along(op: str, tensor: torch.Tensor) -> bool:
+    """Whether a tensor on the host must follow the others of a call to the backend."""
+    is_lengths = _TAKES_LENGTHS.fullmatch(op) and not tensor.is_floating_point()
+    return bool(tensor.dim()) and not is_lengths
+
+
+def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Those of a module's call that go to the backend."""
+    given = (*args, *kwargs.values())
+    packed = {id(each.batch_sizes) for each in given if isinstance(each, PackedSequence)}
+    found = (t for t in reachable_tensors(given) if not torch.nn.parameter.is_lazy(t))
+    return [tensor for tensor in found if id(tensor) not in packed]
 
 
 def _keywords_of_the_call(module: torch.nn.Module) -> dict[str, Any]:

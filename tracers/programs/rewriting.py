@@ -1,4 +1,4 @@
-"""Compiling a script, and the modules beside it, so that `loops` sees their loops and branches."""
+"""Compiling a script, and the modules beside it, so that opcov sees their loops and calls."""
 
 import ast
 import contextlib
@@ -10,12 +10,12 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from opcov.tracers.programs import loops
+from opcov.tracers.programs import entries, loops
 
 # What rewritten code finds among its globals.
 HELPERS = {
     f"_opcov_{each.__name__}": each
-    for each in (loops.rounds, loops.forever, loops.operand, loops.outcome)
+    for each in (loops.rounds, loops.forever, loops.operand, loops.outcome, entries.method)
 }
 _COMPILERS = re.compile("jit|compile|kernel")
 # Calls that do no tensor work, unless their arguments do.
@@ -82,6 +82,12 @@ class _Rewriter(ast.NodeTransformer):
         return node if node.name == "forward" or is_compiled else self.generic_visit(node)
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute):
+            node.func = ast.copy_location(_call("method", node.func), node.func)
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:

@@ -3,23 +3,25 @@
 import contextlib
 import os
 import signal
-import sys
 import tempfile
 import time
-import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from opcov.calls.nesting import reachable_tensors
 from opcov.errors import shortened
+from opcov.records.wholes import Rerun
 from opcov.tracers.messages import Job, Progress
-from opcov.tracers.programs import loops
+from opcov.tracers.programs import entries, loops
 from opcov.tracers.programs.captured import Captured, report
 from opcov.tracers.programs.children import Children
 from opcov.tracers.programs.cuda import serving_cuda
+from opcov.tracers.programs.execution import CopiedInput, as_main, execute
 from opcov.tracers.programs.recorder import Mark, ProgramRecorder
-from opcov.tracers.programs.refusals import last_words, refusal, renaming_by_copy
-from opcov.tracers.programs.rewriting import HELPERS, rewriting_imports, rewritten
+from opcov.tracers.programs.refusals import last_words, refusal
+from opcov.tracers.programs.side_effects import SideEffects
+from opcov.tracers.programs.transformers_loops import Listener, TransformersLoops
 from opcov.tracers.recording.sites import explained
 
 # A loop outside the script's own file cannot be ended, so the script is, after so many quiet steps.
@@ -33,10 +35,28 @@ class _Stopped(BaseException):
     """Not an Exception, so that the script's own handlers let it through."""
 
 
-class _Limited(ProgramRecorder):
-    def __init__(self) -> None:
+class _Limited(ProgramRecorder, Listener):
+    def __init__(self, on_first_call: Callable[[], None]) -> None:
         super().__init__()
-        self._last_news = (0, 0)
+        self._last_news, self._on_first_call = (0, 0), on_first_call
+        # The kinds of call after each token of the generation that is running.
+        self._kinds_by_token: list[int] = []
+        self._is_skimming = False
+
+    def after_token(self, count: int) -> None:
+        """Once two tokens bring no new call, the rest are left to the live run."""
+        kinds = self._kinds_by_token = [*self._kinds_by_token[: count - 1], self.mark().kinds]
+        if kinds[-3:] == [kinds[-1]] * 3 and not self.is_paused:
+            self.is_paused = self._is_skimming = True
+
+    def after_generation(self, result: Any) -> None:
+        if self._is_skimming:
+            for tensor in reachable_tensors(result):
+                self.builder.place(tensor)
+            self.is_paused = self._is_skimming = False
+
+    def after_batch(self) -> None:
+        self.mark()
 
     def mark(self) -> Mark:
         """Asked for by the script's own loops, which can be ended and so need no harder stop."""
@@ -55,41 +75,56 @@ class _Limited(ProgramRecorder):
 
 def trace_script(job: Job, notify: Callable[[Progress], None]) -> None:
     script = _Script(job)
-    report(script.run(), job, notify)
+    # What the script defines is needed until its calls have been cut into cases.
+    with script.process() as names:
+        captured = script.run(names)
+        report(captured, job, notify, script.rerun(captured))
 
 
 class _Script:
     def __init__(self, job: Job) -> None:
-        self._path, self._recorder = Path(job.target.location), _Limited()
+        self._path, self._recorder = Path(job.target.location), _Limited(self._begin_work)
         self._arguments, self._seconds = job.target.arguments, job.seconds / 2
         self._deadline = time.monotonic() + self._seconds
         self._watch = loops.Watch(self._recorder)
         folder = Path(tempfile.mkdtemp(dir=job.scratch))
         self._children = Children(self._recorder, folder, self._path)
+        self._stdin = folder / "stdin"
+        self._effects = SideEffects((Path.cwd(), self._path.parent), job.scratch.parent.parent, ())
+        self._library_loops = TransformersLoops(self._recorder)
 
-    def run(self) -> Captured:
-        path, main = self._path, types.ModuleType("__main__")
-        vars(main).update(HELPERS, __file__=str(path))
-        sys.modules["__main__"] = main
-        sys.argv[:], sys.path[:0] = [str(path), *self._arguments], [str(path.parent)]
-        # What it prints is discarded, so that the last line of the log is one of its errors.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    def process(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return as_main(self._path, self._arguments, CopiedInput(self._stdin))
+
+    def rerun(self, captured: Captured) -> Rerun | str:
+        """How to run it again as it ran here, or why that cannot be."""
+        if captured.ending:
+            return "it did not run to its end"
+        if self._children.were_started:
+            return "it starts other processes"
+        cuts, folders = tuple(self._watch.cuts.items()), tuple(self._effects.made_early)
+        return Rerun(self._path, self._arguments, self._stdin, cuts, folders, bool(captured.losses))
+
+    def _begin_work(self) -> None:
+        self._effects.is_at_work = True
+
+    def run(self, names: dict[str, Any]) -> Captured:
         loops.watches.append(self._watch)
+        entries.entries.append(self._recorder.call_method)
         try:
-            code = rewritten(path, path.parent)
             with (
+                self._effects.undone(),
                 self._stopping(),
-                renaming_by_copy(),
-                rewriting_imports(path.parent),
+                self._library_loops.ending(),
                 self._children.recording(self._run_child),
                 self._recorder.watching(),
                 serving_cuda(),
             ):
-                exec(code, vars(main))
+                execute(self._path, names)
         except (_Stopped, Exception, SystemExit) as error:
             self._note_ending(error, "the script")
         loops.watches.clear()
+        entries.entries.clear()
         if self._children.is_child:
             # One that `os.fork` made.
             self._children.hand_in(self._finished())
@@ -112,8 +147,9 @@ class _Script:
 
     def _finished(self) -> Captured:
         captured = self._recorder.captured
-        captured.notes += self._watch.notes()
-        captured.graph.gaps += self._watch.gaps()
+        captured.notes += (*self._watch.notes(), *self._library_loops.ended.values())
+        captured.unreached += self._watch.gaps()
+        captured.graph.gaps += captured.unreached
         return captured
 
     def _note_ending(self, error: BaseException, whose: str) -> None:
@@ -133,7 +169,7 @@ class _Script:
             ending = f"since {why}: {shortened(what)}"
         elif isinstance(error, EOFError) and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
             ending = f"since it has no terminal to read from; pipe its input: {shortened(what)}"
-        elif cut := next(iter(self._watch.ended), None):
+        elif cut := next(iter((*self._watch.ended, *self._library_loops.ended)), None):
             cause = f"opcov's stopping the loop at {cut} may have caused"
             ending = f"after an error that {cause}: {shortened(what, 400)}"
         else:

@@ -86,11 +86,9 @@ class Recorder(TorchFunctionMode):
 
     @contextlib.contextmanager
     def recording(self, train: bool) -> Iterator[None]:
-        # Clipping works on all gradients at once only for plain tensors on the CPU or CUDA.
-        one_by_one = dict.fromkeys(("_has_foreach_support", "_device_has_foreach_support"), _never)
         with (
             training.watching_functions(self.builder) if train else contextlib.nullcontext(),
-            mock.patch.multiple(torch.nn.utils.clip_grad, **one_by_one),  # type: ignore[call-overload]
+            clipping_one_by_one(),
             self._tracking_modules(),
             self.hidden_calls,
             self,
@@ -192,8 +190,7 @@ class Recorder(TorchFunctionMode):
             return not (args and self.builder.was_reshaped(args[0]))
         if base == "type":
             return len(args) == 1 and not kwargs
-        is_property = name.endswith((".__get__", ".__set__")) and name != operations.SET_DATA
-        return is_property or base in _METADATA
+        return is_bookkeeping(name)
 
     def _destination(
         self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -216,8 +213,19 @@ class Recorder(TorchFunctionMode):
         return None
 
 
-def _never(*_: Any) -> bool:
-    return False
+def is_bookkeeping(name: str) -> bool:
+    """Whether a call only reads or sets a tensor's description."""
+    is_property = name.endswith((".__get__", ".__set__")) and name != operations.SET_DATA
+    return is_property or base_name(name) in _METADATA or base_name(name) in _SHAPE_READS
+
+
+def clipping_one_by_one() -> contextlib.AbstractContextManager[Any]:
+    """Clipping works on all gradients at once only for plain tensors on the CPU or CUDA."""
+    return mock.patch.multiple(
+        torch.nn.utils.clip_grad,
+        _has_foreach_support=lambda *_: False,
+        _device_has_foreach_support=lambda *_: False,
+    )
 
 
 def _with_backend_devices(

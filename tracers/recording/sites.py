@@ -17,10 +17,15 @@ _STANDARD = Path(sysconfig.get_path("stdlib"))
 
 
 @functools.cache
+def is_opcovs(filename: str) -> bool:
+    return any(map(Path(filename).is_relative_to, _OWN))
+
+
+@functools.cache
 def _describe(filename: str) -> str | None:
     """A portable name for a file, unless it is opcov's or Python's own."""
     path = Path(filename)
-    if filename.startswith("<") or any(map(path.is_relative_to, _OWN)):
+    if filename.startswith("<") or is_opcovs(filename):
         return None
     if path.is_relative_to(_STANDARD) and not filename.count("-packages/"):
         return None

@@ -18,7 +18,7 @@ from opcov.calls import operations
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.oplog import OpLog
 from opcov.records.cases import Call
-from opcov.records.guidance import Breakage, Cure, Fix, FixJob, Piece, Remedy, RemedyJob
+from opcov.records.guidance import INDEXING, Breakage, Cure, Fix, FixJob, Piece, Remedy, RemedyJob
 from opcov.records.names import without_overload
 from opcov.records.verdicts import Lowering
 from opcov.worker.backend import Backend
@@ -149,13 +149,16 @@ def _first_cure(backend: Backend, op: str, trials: list[Trial]) -> Cure | None:
     for cure in _candidates(backend, op, trials):
         with contextlib.suppress(Exception), backend.adapter.curing(cure):
             if (parts := _parts_if_cured(backend, trials)) is not None:
-                return replace(cure, parts=() if cure.kind == "detour" else parts)
+                return replace(cure, parts=() if cure.kind in ("detour", "indexing") else parts)
     return None
 
 
 def _candidates(backend: Backend, op: str, trials: list[Trial]) -> Iterator[Cure]:
     overloads = dict.fromkeys(name for trial in trials for name in _overloads(op, trial))
     kinds = backend.adapter.cure_kinds
+    indexes = (operations.GET_ITEM, operations.SET_ITEM)
+    if INDEXING.kind in kinds and any(c.op in indexes for t in trials for c in (*t.views, t.call)):
+        yield INDEXING
     for name in overloads:
         if "twin" in kinds and op.endswith("_") and not op.endswith("__"):
             yield Cure("twin", (name,))

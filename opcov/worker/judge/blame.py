@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from opcov.backends.base import Evidence, InnerCall
 from opcov.backends.converted_calls import Snippet
-from opcov.calls import operations
+from opcov.calls import labels, operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
 from opcov.records.cases import Call
@@ -57,15 +57,22 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     if failure.outcome == "wrong" and not converts and _moving_changes_an_input(backend, trial):
         move = backend.adapter.implementation("torch.Tensor.to", "aten._to_copy", Evidence())
         return cause(move, "moving an input to the backend and back changes it: ")
-    if trial.host and not converts and not assess(backend, replace(trial, host=frozenset())).failed:
+    moved = (
+        assess(backend, replace(trial, host=frozenset())) if trial.host and not converts else None
+    )
+    # With its CPU tensors moved it may fail otherwise, and then it has two faults.
+    if moved and (
+        not moved.failed or (failure.outcome == "error" and moved.detail != failure.detail)
+    ):
+        others = causes_of(backend, moved) if moved.failed else ()
         scalars = all(trial.tensors[slot].dim() == 0 for slot in trial.host)
         advice = None if scalars or _TAKES_HOST_TENSORS.search(label) else _PLACEMENT_ADVICE
         context = "the model mixes a CPU tensor with the backend's: "
         lowering = Lowering(f"placement:{label}", label, kind="placement")
-        if advice is None and (piece := failure.attempt.evidence.raised_in):
+        if advice is None and not others and (piece := failure.attempt.evidence.raised_in):
             # That piece has to take the CPU tensor, so this is one blocker with its other faults.
             lowering = replace(lowering, id=piece.id, source=piece.source)
-        return cause(lowering, context, advice)
+        return (*cause(lowering, context, advice), *others)
     if trial.call.op == "torch.Tensor.numpy" and isinstance(failure.attempt.error, TypeError):
         return cause(Lowering(label, label, kind="placement"), "", "Call .cpu() before .numpy().")
     if trial.call.jit and failure.outcome == "error" and _depends_on_data(failure.reference):
@@ -161,6 +168,23 @@ def own_lowering(backend: Backend, assessment: Assessment) -> Lowering:
     return (
         own[0] if own else left[0] if len(left) == 1 else Lowering(reference.label, reference.label)
     )
+
+
+def piece_behind_view(backend: Backend, failure: Assessment) -> Lowering:
+    """For a call that fails only when an argument is a view. Its own lowering may be innocent."""
+    trial, own = failure.reference.trial, own_lowering(backend, failure)
+    evidence = failure.attempt.evidence
+    if failure.attempt.in_setup or trial.call.jit or trial.call.vjp or backend.converts(trial.call):
+        return own
+    if trial.call.op.startswith("torch.Tensor."):
+        receiver = backend.prepare(trial)[trial.call.inputs[0]]
+        method = backend.adapter.method_of(receiver, trial.call.op, own.op)
+        if method and method.id != own.id:
+            return method
+    if evidence.origin and not evidence.raised_in:
+        # It raised before any lowering ran, as the view was being read.
+        return replace(evidence.origin, op=labels.label(trial.views[-1].op))
+    return own
 
 
 def own_cause(backend: Backend, failure: Assessment) -> Cause:

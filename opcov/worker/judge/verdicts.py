@@ -17,7 +17,13 @@ from opcov.worker.backend import Backend
 from opcov.worker.judge import reduction
 from opcov.worker.judge.aliasing import check_aliasing
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess, reference_for
-from opcov.worker.judge.blame import causes_of, inner_calls, own_cause, own_lowering
+from opcov.worker.judge.blame import (
+    causes_of,
+    inner_calls,
+    own_cause,
+    own_lowering,
+    piece_behind_view,
+)
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.slowness import slowness_of
 from opcov.worker.trial import Trial
@@ -186,7 +192,7 @@ def check_trial(backend: Backend, trial: Trial) -> Verdict:
             found.judgement.notes.append("checked on a copy, since the view before it fails")
         else:
             detail = f"when an argument is a view from {trial.views[-1].op}: {found.detail}"
-            causes = (Cause(own_lowering(backend, found), found.outcome, detail),)
+            causes = (Cause(piece_behind_view(backend, found), found.outcome, detail),)
             return replace(_verdict(backend, found), detail=detail, causes=causes)
     verdict = _verdict(backend, found)
     return replace(verdict, causes=causes_of(backend, found)) if found.failed else verdict

@@ -17,18 +17,18 @@ import torch
 import torch.utils.checkpoint
 
 from opcov.backends.routes import Route
-from opcov.calls.arguments import tensors_in
 from opcov.calls.graph import Graph
 from opcov.calls.labels import label
-from opcov.calls.nesting import with_tensors
 from opcov.records.names import base_name, without_overload
 from opcov.records.traces import Site
 from opcov.records.verdicts import Finding
 from opcov.tracers.recording.sites import frames_of, source_line
 from opcov.worker.judge.blame import NARROWING_ADVICE
 from opcov.worker.model.findings import Place, in_program, in_subgraph, place_of
-from opcov.worker.model.running import Repair, Twist
-from opcov.worker.model.subject import LiveModel
+from opcov.worker.model.repairs import both, repairs_of
+from opcov.worker.model.running import Twist
+from opcov.worker.model.script.session import refuse_stale_optimizer
+from opcov.worker.model.subject import Live
 from opcov.worker.model.trials import Growth, Report, Trials, changes
 from opcov.worker.model.values import Key
 
@@ -41,6 +41,7 @@ _SERVICES = (
     (torch.utils.checkpoint.checkpoint, "torch.utils.checkpoint", _CHECKPOINT),
     (torch.Tensor.backward, "backward()", _AUTOGRAD),
     (torch.autograd.grad, "torch.autograd.grad", _AUTOGRAD),
+    (refuse_stale_optimizer, "a stale optimizer", "Make the optimizer after moving the model."),
 )
 _CUSTOM = "Give this custom op a kernel for the backend, or write it with PyTorch's own ops."
 _ELSE = (
@@ -58,7 +59,7 @@ class Advisor:
     def __init__(self, trials: Trials, graph: Graph, route: Route) -> None:
         self._trials, self._graph, self._route = trials, graph, route
         self._runner, self._routes = trials.runner, trials.runner.routes
-        assert isinstance(trials.runner.subject, LiveModel)
+        assert isinstance(trials.runner.subject, Live)
         self._module = trials.runner.subject.module
 
     def of_the_route(self, report: Report) -> list[Finding]:
@@ -88,12 +89,13 @@ class Advisor:
 
     def findings(self, report: Report, twist: Twist, growth: Growth | None) -> Iterator[Finding]:
         """A suspicion about moving the module is tested, by making the change and running again."""
-        for repair, name, attribute, advice in (*self._ties(), *self._leftovers()):
-            repaired = replace(twist, repair=_both(twist.repair, repair))
+        for repair in repairs_of(self._module, self._routes.device):
+            repaired = replace(twist, repair=both(twist.repair, repair.edit))
             again = self._trials.run(self._route, repaired)
             if again.grade != "right" and (again.error or _wrong(again) >= _wrong(report)):
                 continue
-            yield from self._blame(name, self._line_naming(attribute), report, advice)
+            line = self._line_naming(repair.attribute)
+            yield from self._blame(repair.name, line, report, repair.advice)
             if again.grade != "wrong":
                 return
             report, twist, growth = again, repaired, self._trials.growth(self._route, again)
@@ -227,45 +229,6 @@ class Advisor:
         raised = raised if report.log.sites or not raised.startswith("torch/") else ""
         return raised or _defined_at(type(self._module).forward)
 
-    def _ties(self) -> Iterator[tuple[Repair, str, str, str]]:
-        owners: dict[int, str] = {}
-        tied = {
-            name: first
-            for name, tensor in _registered(self._module)
-            if (first := owners.setdefault(id(tensor), name)) != name
-            and _holder(self._module, name)[0] is not _holder(self._module, first)[0]
-        }
-
-        def repair(module: torch.nn.Module) -> None:
-            for name, first in tied.items():
-                setattr(*_holder(module, name), getattr(*_holder(module, first)))
-
-        for name, first in list(tied.items())[:1]:
-            others = f", and likewise {len(tied) - 1} more" * (len(tied) > 1)
-            advice = f"Re-tie `{name}` after moving the module: set it to `{first}` again{others}."
-            yield repair, "tied weights", name, advice
-
-    def _leftovers(self) -> Iterator[tuple[Repair, str, str, str]]:
-        """Tensors in plain attributes, which `to` leaves where they are."""
-        names = [
-            f"{path}.{key}".lstrip(".")
-            for path, layer in self._module.named_modules()
-            for key, value in vars(layer).items()
-            if key not in vars(torch.nn.Module()) and tensors_in(value)
-        ]
-
-        def repair(module: torch.nn.Module) -> None:
-            for holder, key in (_holder(module, name) for name in names):
-                moved = [(t, t.to(self._routes.device)) for t in tensors_in(vars(holder)[key])]
-                vars(holder)[key] = with_tensors(vars(holder)[key], moved)
-
-        for name in names[:1]:
-            advice = (
-                f"Register `{name}` as a buffer or a parameter, or build it after moving the "
-                "module: `to` leaves a plain attribute on the CPU."
-            )
-            yield repair, "a tensor left on the CPU", name, advice
-
     def _custom_gradient(self, report: Report) -> list[Finding]:
         """Python that runs in the backward pass, which no recorded call stands for."""
         sites = report.lead.sites.items()
@@ -317,24 +280,6 @@ def _codes(error: BaseException) -> Iterator[Any]:
 
 def _is_hook(signature: str) -> bool:
     return base_name(signature.partition(" ")[0]) == "register_hook"
-
-
-def _both(first: Repair | None, second: Repair) -> Repair:
-    def repair(module: torch.nn.Module) -> None:
-        for each in filter(None, (first, second)):
-            each(module)
-
-    return repair
-
-
-def _registered(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    yield from module.named_parameters(remove_duplicate=False)
-    yield from module.named_buffers(remove_duplicate=False)
-
-
-def _holder(module: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
-    path, _, attribute = name.rpartition(".")
-    return module.get_submodule(path), attribute
 
 
 def _defined_at(function: Any) -> str:

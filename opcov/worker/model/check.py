@@ -32,11 +32,11 @@ from opcov.worker.model.locating import Locator
 from opcov.worker.model.lockstep import LockStep
 from opcov.worker.model.replay import Replay, lost_write
 from opcov.worker.model.running import Runner, Twist
-from opcov.worker.model.subject import BrokenRoute, LiveModel, Subject, Unavailable
+from opcov.worker.model.subject import BrokenRoute, Live, LiveModel, Subject, Unavailable
 from opcov.worker.model.trials import MOVES, RESULTS, Report, Trials
 from opcov.worker.model.watching import Log, Steering
 
-_BEHIND = "a blocker could not be stepped around, so nothing is known of what lies behind it"
+BEHIND = "a blocker could not be stepped around, so nothing is known of what lies behind it"
 # For a job with no model to build, and so with no time set for that.
 _SECONDS = 600
 # Calls that are only imprecise excuse this much error in the whole, and no more.
@@ -55,14 +55,15 @@ class ModelCheck:
         graph: Graph,
         job: GraphJob,
         routes: Routes,
-        live: LiveModel | None,
+        live: Live | None,
         settle: Callable[[WholeModel], None],
     ) -> None:
         """`settle` is told what is known so far, in case the worker does not live to say more."""
         self._backend, self._graph, self._job, self._routes = backend, graph, job, routes
         self._live, self._settle, self._mode = live, settle, job.mode
-        self._route, *self._others = routes.of(job.mode)
-        self._live_trials = self._trials_of(live, job.mode) if live else None
+        self._route, *self._others = self._routes_of(job)
+        self._uses_autocast = any(step.call.autocast for step in graph.steps)
+        self._live_trials = self._live_trials_of(live) if live else None
         self._trials = self._live_trials
         # A run that raises nothing has not met these.
         self._not_met: dict[str, Excuse] = dict.fromkeys(job.loud, "not_met")
@@ -92,7 +93,9 @@ class ModelCheck:
         excused |= harmless if rest.grade != "undecided" else {}
         known = self._failing.keys() - excused.keys()
         first = plain or (Report("wrong", "a call of it fails") if known else rest)
-        if rest.grade == "undecided" and known and self._live:
+        # An argument of a call that is avoided may be unreadable, as a faulty view is.
+        is_stuck = rest.error and rest.log.raised_in in rest.twist.steering.avoided
+        if (rest.grade == "undecided" or is_stuck) and known and self._live:
             return self._behind_blockers(first, rest, excused)
         if rest.grade != "wrong":
             return self._whole(first, rest, excused)
@@ -140,8 +143,9 @@ class ModelCheck:
         unplaced = in_subgraph((), rest, route.name, context, "the whole model")
         whole = self._whole(first, rest, excused, tuple(unplaced))
         self._settle(whole)
-        # The calls of a script are not those of its one live module, and are replayed apart.
-        is_part = self._live and isinstance(job.blueprint, Blueprint) and job.blueprint.is_part
+        # The calls of a program are not those of its one live module, and are replayed apart.
+        is_part = isinstance(job.blueprint, Blueprint) and job.blueprint.is_part
+        is_part = is_part and isinstance(self._live, LiveModel)
         graph = Graph() if is_part else self._graph
         replay = functools.partial(self._replay, avoided=(), route=route)
         bad = {index for index, step in enumerate(graph.steps) if step.case in job.bad_cases}
@@ -152,7 +156,7 @@ class ModelCheck:
         self, first: Report, rest: Report, excused: dict[str, Excuse]
     ) -> WholeModel:
         """The real module cannot be steered around every call, and its recorded calls can."""
-        whole = self._whole(first, replace(rest, grade="undecided", text=_BEHIND), excused)
+        whole = self._whole(first, replace(rest, grade="undecided", text=BEHIND), excused)
         self._settle(whole)
         with contextlib.suppress(Unavailable):
             avoided = self._steps_of(self._failing) | self._unchecked_steps()
@@ -216,20 +220,27 @@ class ModelCheck:
     def _replay(
         self, graph: Graph, avoided: Collection[int], route: Route
     ) -> tuple[Trials, Replay]:
-        mode = self._mode
+        # A script's steps of training are not one function to differentiate.
+        is_script = bool(self._live and self._live.takes_own_gradients)
+        mode = replace(self._mode, differentiates=False) if is_script else self._mode
         try:
             replay = Replay(self._backend, graph, avoided, mode, route)
         except Exception as error:
             raise Unavailable(
                 f"its calls do not replay on the CPU here: {one_line(error)}"
             ) from None
-        return self._trials_of(replay, mode), replay
+        return Trials(self._runner_of(replay, mode), self._uses_autocast), replay
 
-    def _trials_of(self, subject: Subject, mode: Mode) -> Trials:
+    def _routes_of(self, job: GraphJob) -> list[Route]:
+        return self._routes.of(job.mode)
+
+    def _live_trials_of(self, live: Live) -> Trials:
+        return Trials(self._runner_of(live, self._mode), self._uses_autocast)
+
+    def _runner_of(self, subject: Subject, mode: Mode) -> Runner:
         blueprint = self._job.blueprint
         seconds = blueprint.job.seconds if isinstance(blueprint, Blueprint) else _SECONDS
-        runner = Runner(self._backend, self._routes, subject, mode, seconds)
-        return Trials(runner, any(step.call.autocast for step in self._graph.steps))
+        return Runner(self._backend, self._routes, subject, mode, seconds)
 
     def _steps_of(self, cases: Collection[str]) -> set[int]:
         return {index for case in cases for index in self._failing[case]}
@@ -306,6 +317,7 @@ class ModelCheck:
             covers_gaps=self._live is not None and last.grade == "right",
             steered=frozenset(step.case for step in steered),
             layers=last.layers,
+            tokens=first.token,
         )
 
     def _result(self, route: Route, report: Report) -> RouteResult:

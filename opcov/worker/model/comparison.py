@@ -103,6 +103,8 @@ def compare(
         if key in unchanged and got is not None and are_identical(wanted, got):
             continue
         each = _difference(key, wanted, got, noise.get(key, Noise()), precision, largest)
+        if key.role == "passing" and each.grade == "undecided":
+            continue
         found.append(replace(each, is_telling=False) if key in unchanged else each)
     errors = {each.key: each.error for each in found}
     grades: tuple[Grade, ...] = ("wrong", "undecided")

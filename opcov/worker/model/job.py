@@ -11,13 +11,15 @@ from opcov.backends.routes import Routes
 from opcov.calls.graph import Graph
 from opcov.records.redaction import redacted
 from opcov.records.verdicts import RouteResult, WholeModel
-from opcov.records.wholes import Blueprint, GraphJob, Phase
+from opcov.records.wholes import WHOLE_SCRIPT, Blueprint, GraphJob, Phase
 from opcov.tracers.recording.sites import explained
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
 from opcov.worker.model.check import ModelCheck
 from opcov.worker.model.converted import ConvertedCheck
 from opcov.worker.model.lockstep import LockStep
+from opcov.worker.model.script.check import ScriptCheck
+from opcov.worker.model.script.subject import live_script
 from opcov.worker.model.subject import BrokenRoute, LiveModel, Unavailable
 
 T = TypeVar("T")
@@ -60,6 +62,27 @@ def check_graph(
             lock_step.run()
         return WholeModel("inconclusive", findings=tuple(lock_step.findings))
     routes: Routes = pkgutil.resolve_name(backend.adapter.routes)(backend.adapter)
+    is_script = isinstance(job.blueprint, Blueprint) and job.blueprint.script
+    if not is_script or job.mode.compiles:
+        return _module_and_calls(backend, graph, job, routes, settle)
+    try:
+        return _script(backend, graph, job, routes, settle)
+    except Unavailable as why:
+        skipped = RouteResult(WHOLE_SCRIPT, "not_run", str(why))
+    whole = _module_and_calls(backend, graph, job, routes, settle)
+    return replace(whole, routes=(*whole.routes, skipped))
+
+
+def _script(
+    backend: Backend, graph: Graph, job: GraphJob, routes: Routes, settle: Settle
+) -> WholeModel:
+    script = live_script(job, routes)
+    return _by_each_route(ScriptCheck(backend, graph, job, routes, script, settle), settle)
+
+
+def _module_and_calls(
+    backend: Backend, graph: Graph, job: GraphJob, routes: Routes, settle: Settle
+) -> WholeModel:
     try:
         live = _live(backend, graph, job, routes, settle)
     except Unavailable as why:

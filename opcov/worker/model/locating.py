@@ -13,7 +13,7 @@ from opcov.worker.model.replay import Replay
 from opcov.worker.model.repro import repro_of
 from opcov.worker.model.running import Twist
 from opcov.worker.model.shrinking import Piece, Shrinker, around_call, around_onset
-from opcov.worker.model.subject import LiveModel, Unavailable
+from opcov.worker.model.subject import Unavailable
 from opcov.worker.model.trials import Growth, Report, Trials
 from opcov.worker.model.watching import Steering
 
@@ -36,8 +36,7 @@ class Locator:
     ) -> WholeModel:
         """`suspects` are steps that were seen to fail in their context."""
         graph, report, subject = self.graph, self.report, self.trials.runner.subject
-        is_live = isinstance(subject, LiveModel)
-        advisor = Advisor(self.trials, graph, self.route) if is_live else None
+        advisor = Advisor(self.trials, graph, self.route) if subject.is_live else None
         if advisor and (findings := advisor.of_the_route(report)):
             return replace(whole, findings=tuple(findings))
         growth = None if report.error else self.trials.growth(self.route, report)

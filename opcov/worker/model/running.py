@@ -25,13 +25,12 @@ from opcov.worker.backend import Backend
 from opcov.worker.judge.reference import as_tensor
 from opcov.worker.model.layers import Taps
 from opcov.worker.model.rounding import Rounding
-from opcov.worker.model.subject import BrokenRoute, Subject, Unavailable
+from opcov.worker.model.subject import BrokenRoute, Edit, Subject, Unavailable
 from opcov.worker.model.values import Key, Values, are_identical, state_of
 from opcov.worker.model.watching import BackendWatcher, Cues, Device, Log, Steering, Watcher
 from opcov.worker.trial import densified
 
 K = TypeVar("K")
-Repair = Callable[[torch.nn.Module], None]
 _BEAT_SECONDS = 1
 _NUDGE = 1e-2
 
@@ -47,7 +46,7 @@ class Twist:
     # Weights and inputs are moved off their ties and zeros.
     nudged: bool = False
     # Done to the module once it has been moved.
-    repair: Repair | None = None
+    repair: Edit | None = None
     # False shows whether an error is of the watcher's own making.
     is_watched: bool = True
 
@@ -104,7 +103,9 @@ class Runner:
         observed = Observed(
             watcher.log, watcher.cues, layer_sizes=taps.sizes, layer_dtypes=taps.dtypes
         )
-        bind = by_backward if self.mode.differentiates else by_call
+        differentiates = self.mode.differentiates and not self.subject.takes_own_gradients
+        bind = by_backward if differentiates else by_call
+        self.subject.attend(watcher, self.own_methods)
         with (
             self._fresh(twist, runs, taps, None) as (module, inputs),
             contextlib.ExitStack() as stack,
@@ -134,6 +135,7 @@ class Runner:
         arguments = (twist.steering, lead.cues, taps, self.foreign, self.mode.differentiates)
         watcher = BackendWatcher(device, *arguments)
         observed = Observed(watcher.log)
+        self.subject.attend(watcher, self.own_methods)
         with (
             self._fresh(twist, runs, taps, route) as (module, inputs),
             contextlib.ExitStack() as stack,
@@ -150,10 +152,11 @@ class Runner:
             with _catching(observed):
                 moved = inputs if route.convert else list(map(self._moved, inputs))
                 if not route.convert:
+                    stack.enter_context(route.within())
                     stack.enter_context(adapter.running())
                     routes.move(module)
                 if twist.repair:
-                    twist.repair(module)
+                    self.subject.repair(module, twist.repair)
                 if route.watching == "calls" and twist.is_watched:
                     stack.enter_context(_watched(module, watcher))
                 harness = self._harness(lead.tracked, watcher, on_backend=True)
@@ -219,7 +222,8 @@ class Runner:
             if observed.error:
                 return
             wanted: dict[Key, Any] = {**watcher.taps.taken()}
-            wanted |= {Key("output", n, run=run): v for n, v in self.subject.outputs(result)}
+            for name, value in self.subject.outputs(result):
+                wanted[name if isinstance(name, Key) else Key("output", name, run=run)] = value
             if not run:
                 observed.marks = watcher.taps.layer_keys()
                 observed.uncarried = self.routes.uncarried((given, result))

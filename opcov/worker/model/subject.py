@@ -7,7 +7,7 @@ import functools
 import pkgutil
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -24,9 +24,12 @@ from opcov.tracers.loading.loaders import Model, cast, fresh_inputs, seed_everyt
 from opcov.tracers.recording.sites import explained
 from opcov.worker.model.layers import Taps
 from opcov.worker.model.values import are_identical, named_values
+from opcov.worker.model.watching import Watcher
 from opcov.worker.trial import is_inexact
 
 Fresh = tuple[torch.nn.Module, list[Inputs]]
+# A change to a module, made in place.
+Edit = Callable[[torch.nn.Module], None]
 
 # Packages whose name on PyPI is not the one that is imported.
 _DISTRIBUTIONS = {
@@ -50,28 +53,59 @@ class Subject(abc.ABC):
     is_live = False
     # How often it is to be called, at least.
     runs = 1
+    # Whether it calls `backward()` itself, and so gives its gradients among its results.
+    takes_own_gradients = False
 
     @abc.abstractmethod
     def fresh(self, runs: int, taps: Taps, route: Route | None) -> AbstractContextManager[Fresh]:
         """A module that is yet to be moved, and inputs for each run. The CPU has no route."""
 
     @abc.abstractmethod
-    def outputs(self, result: Any) -> Iterator[tuple[str, Any]]:
-        """The tensors and numbers in what it returned, by name."""
+    def outputs(self, result: Any) -> Iterator[tuple[Any, Any]]:
+        """The tensors and numbers in what it returned, by name or by Key."""
 
     @abc.abstractmethod
     def variables(self, module: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tensor]:
         """What a training step differentiates by. Tied weights stand under each of their names."""
 
+    def attend(self, watcher: Watcher, own_methods: Collection[str]) -> None:  # noqa: B027
+        """It is told who watches the next run, and which methods no watcher sees."""
+
+    def repair(self, module: torch.nn.Module, repair: Edit) -> None:
+        """Once the module has been moved."""
+        repair(module)
+
     def unavailable(self, error: BaseException, what: str) -> Unavailable:
         return Unavailable(f"it {what} in the backend's interpreter: {explained(error)}")
 
 
-class LiveModel(Subject):
+class Live(Subject):
+    """The user's own code. The `edits` are made to its modules on both sides, before any move."""
+
     is_live = True
 
-    def __init__(self, blueprint: Blueprint, mode: Mode) -> None:
-        self._blueprint, self._mode = blueprint, mode
+    def __init__(self, blueprint: Blueprint, mode: Mode, edits: Sequence[Edit]) -> None:
+        self._blueprint, self._mode, self._edits = blueprint, mode, edits
+
+    @property
+    @abc.abstractmethod
+    def module(self) -> torch.nn.Module:
+        """To look at, never to run."""
+
+    def unavailable(self, error: BaseException, what: str) -> Unavailable:
+        cause = error if isinstance(error, ImportError) else error.__context__
+        if not (isinstance(cause, ModuleNotFoundError) and cause.name):
+            return super().unavailable(error, what)
+        name = cause.name.partition(".")[0]
+        versions = dict(self._blueprint.versions)
+        wanted = f"{name}=={versions[name]}" if name in versions else _DISTRIBUTIONS.get(name, name)
+        command = shlex.join(["uv", "pip", "install", "--python", sys.executable, wanted])
+        return Unavailable(f"the backend's interpreter lacks {name}; add it with `{command}`")
+
+
+class LiveModel(Live):
+    def __init__(self, blueprint: Blueprint, mode: Mode, edits: Sequence[Edit] = ()) -> None:
+        super().__init__(blueprint, mode, edits)
         self._pristine = self._build()
         self._spare: Model | None = None
         self._is_copied = not blueprint.is_users_code
@@ -85,7 +119,6 @@ class LiveModel(Subject):
 
     @property
     def module(self) -> torch.nn.Module:
-        """To look at, never to run."""
         return self._pristine.module
 
     @contextlib.contextmanager
@@ -94,6 +127,8 @@ class LiveModel(Subject):
         inputs = (model.args, model.kwargs)
         dtype = self._blueprint.job.scope.dtype
         cast(model.module, dtype)
+        for edit in self._edits:
+            edit(model.module)
         with contextlib.ExitStack() as hooks:
             for path, layer in model.module.named_modules():
                 is_wanted = path and (taps.layers is None or path in taps.layers)
@@ -141,16 +176,6 @@ class LiveModel(Subject):
         if model.program and not self._mode.exports:
             raise Unavailable("a .pt2 file holds only the exported graph")
         return replace(model, module=model.program.module()) if model.program else model
-
-    def unavailable(self, error: BaseException, what: str) -> Unavailable:
-        cause = error if isinstance(error, ImportError) else error.__context__
-        if not (isinstance(cause, ModuleNotFoundError) and cause.name):
-            return super().unavailable(error, what)
-        name = cause.name.partition(".")[0]
-        versions = dict(self._blueprint.versions)
-        wanted = f"{name}=={versions[name]}" if name in versions else _DISTRIBUTIONS.get(name, name)
-        command = shlex.join(["uv", "pip", "install", "--python", sys.executable, wanted])
-        return Unavailable(f"the backend's interpreter lacks {name}; add it with `{command}`")
 
 
 def _tapping(taps: Taps, path: str) -> Any:

@@ -17,10 +17,10 @@ from opcov.backends.routes import Route
 from opcov.calls.arguments import tensors_in
 from opcov.errors import described, one_line, shortened
 from opcov.records.names import base_name
-from opcov.records.verdicts import LayerError, Result
+from opcov.records.verdicts import LayerError, Result, Tokens
 from opcov.tracers.recording.sites import explained
 from opcov.worker.judge.structure import same_values
-from opcov.worker.model import choices, layers
+from opcov.worker.model import choices, layers, tokens
 from opcov.worker.model.comparison import (
     SINGLE_STEP,
     Comparison,
@@ -32,7 +32,7 @@ from opcov.worker.model.comparison import (
     noise_of,
 )
 from opcov.worker.model.running import Observed, Runner, Twist
-from opcov.worker.model.subject import Unavailable
+from opcov.worker.model.subject import Live, Unavailable
 from opcov.worker.model.values import Key, Values
 from opcov.worker.model.watching import Cues, Log
 from opcov.worker.trial import HALVES, is_inexact
@@ -64,6 +64,7 @@ class Report:
     # That of the try which decided.
     twist: Twist = field(default_factory=Twist)
     layers: tuple[LayerError, ...] = ()
+    token: Tokens | None = None
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,7 @@ class Trials:
         by_layer: bool,
     ) -> Report:
         if found.error:
-            text = _PATHS.sub("", described(found.error)[:4000])
-            return Report("wrong", shortened(text, 400).rstrip(":"), found.error, twist=twist)
+            return self._raised(twist, found.error)
         if draws and not twist.steering and (stuck := self._pattern(route, yardstick.lead, found)):
             return stuck
         if draws and route.watching == "none":
@@ -202,7 +202,7 @@ class Trials:
             report.grade != "wrong" if self.precision.is_half else report.grade == "undecided"
         )
         if is_rough and by_layer and route.watching != "none":
-            return self._by_layer(route, report, found)
+            return replace(self._by_layer(route, report, found), token=report.token)
         return report
 
     def _steered(self, route: Route, twist: Twist) -> tuple[Report, Observed] | str:
@@ -214,15 +214,28 @@ class Trials:
             return one_line(found.error, 200)
         if found.log.strayed:
             return "it draws in other calls there"
-        comparison = self._compare(yardstick, found)
+        return self._judged(twist, yardstick, found), found
+
+    def _raised(self, twist: Twist, error: BaseException) -> Report:
+        text = _PATHS.sub("", described(error)[:4000])
+        return Report("wrong", shortened(text, 400).rstrip(":"), error, twist=twist)
+
+    def _judged(
+        self, twist: Twist, yardstick: Yardstick, found: Observed, is_final: bool = True
+    ) -> Report:
+        """For a steered run that raised nothing."""
+        lead, subject = yardstick.lead, self.runner.subject
+        comparison = self._compare(yardstick, found, is_final)
         if comparison.grade != "wrong" and (odd := _odd_choice(lead.cues, found.values)):
             comparison = Comparison("wrong", f"{odd.key} {odd.text}", (odd,))
-        report = self._report(twist, comparison)
+        sizes = tokens.vocabularies(subject.module) if isinstance(subject, Live) else ()
+        token = tokens.compare_tokens(lead.values, found.values, comparison, sizes)
+        report = replace(self._report(twist, comparison), token=token)
         for each in report.differences:
             if each.key.role == "redrawn" and report.grade == "wrong":
                 text = "a draw does not repeat after the model reseeds"
-                return Report("wrong", text, draw=lead.log.sites[each.key.name], twist=twist), found
-        return report, found
+                return Report("wrong", text, draw=lead.log.sites[each.key.name], twist=twist)
+        return report
 
     def _choices(self, route: Route, log: Log) -> frozenset[str]:
         found = (key for key in self.first.log.choices if self.is_steerable(key.partition(" ")[0]))

@@ -9,7 +9,11 @@ import torch
 
 # A `layer` is a submodule's output, and a `result` that of one call. Of a call that is steered,
 # `given` is an input and `chosen` its own result. `redrawn` is where a reseeded draw differs.
-Role = Literal["output", "state", "gradient", "layer", "result", "given", "chosen", "redrawn"]
+# A `passing` value is one that a script has between its modules. It may be all rounding error, as
+# a difference of two results is, and so counts only if it is wrong.
+Role = Literal[
+    "output", "state", "gradient", "layer", "result", "given", "chosen", "redrawn", "passing"
+]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Key:
         op = self.name.partition(" ")[0]
         text = {
             "output": self.name,
+            "passing": self.name,
             "state": f"`{self.name}` afterwards",
             "gradient": f"the gradient of `{self.name}`",
             "layer": f"the output of `{self.name}`",

@@ -23,7 +23,7 @@ from opcov.calls.arguments import tensors_in
 from opcov.calls.signatures import signature
 from opcov.records.names import base_name
 from opcov.records.verdicts import Lowering
-from opcov.tracers.recording.sites import current_frames, source_line
+from opcov.tracers.recording.sites import current_frames, is_opcovs, source_line
 from opcov.worker.judge.structure import same_values
 from opcov.worker.model import choices
 from opcov.worker.model.layers import Taps
@@ -64,6 +64,8 @@ class Cue:
     redo: Callable[[list[torch.Tensor]], list[torch.Tensor]]
     # Set if it gives values with their indices.
     axis: int | None = None
+    # For a draw, the state in which it left the CPU's generator.
+    generator: torch.Tensor | None = None
 
 
 @dataclass
@@ -108,8 +110,8 @@ class Watcher(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.log, self.cues, self.taps = Log(), cues or Cues(), taps
-        self._steering, self._foreign, self._differentiates = steering, foreign, differentiates
-        self._is_leading = self._is_surveying = cues is None
+        self.steering, self._foreign, self._differentiates = steering, foreign, differentiates
+        self.is_leading = self._is_surveying = cues is None
         self._turns = Counter[str]()
         self._drawn: list[Any] = []
         taps.count_calls = self.log.sequence.__len__
@@ -121,14 +123,14 @@ class Watcher(TorchFunctionMode):
         self.taps.begin()
 
     def end(self) -> None:
-        if self._is_leading:
+        if self.is_leading:
             self.cues.draws = len(self._drawn)
         self.log.strayed |= not self.log.finished and len(self._drawn) != self.cues.draws
-        self.log.finished, self._is_leading, self.taps.is_open = True, False, False
+        self.log.finished, self.is_leading, self.taps.is_open = True, False, False
 
     @property
     def wanted(self) -> set[str]:
-        steering = self._steering
+        steering = self.steering
         return {*steering.avoided, *steering.draws, *steering.choices, *self.taps.calls}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -142,7 +144,7 @@ class Watcher(TorchFunctionMode):
             self.log.sites[key] = source_line(current_frames(), self._foreign)
             self._meet(key, func, args, kwargs)
         is_batched = batching.current_levels() != ()
-        call = self._steer if key in self._steering and not is_batched else self._call
+        call = self._steer if key in self.steering and not is_batched else self._call
         try:
             result = call(key, func, args, kwargs)
         except Exception:
@@ -156,10 +158,10 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _note_in_sequence(self, key: str) -> None:
-        frames = list(itertools.dropwhile(lambda frame: frame[0] == __file__, current_frames()))
+        caller = [next(frame for frame in current_frames() if not is_opcovs(frame[0]))]
         # The backend's own methods make calls too, which are no part of the model.
-        if source_line(frames[:1], self._foreign) == source_line(frames[:1]):
-            self.log.sequence.append((key, source_line(frames, self._foreign)))
+        if source_line(caller, self._foreign) == source_line(caller):
+            self.log.sequence.append((key, source_line(current_frames(), self._foreign)))
 
     def _meet(self, key: str, func: Any, args: Any, kwargs: Any) -> None:
         pass
@@ -176,27 +178,31 @@ class Watcher(TorchFunctionMode):
             log.choices.add(key)
         log.halves.update(t.dtype for t in made if t.dtype in HALVES)
         floats = [t for t in made if is_inexact(t) and not torch.nn.parameter.is_lazy(t)]
-        if floats and self._is_leading:
+        if floats and self.is_leading:
             log.sizes[key].append(sum(t.numel() for t in floats))
         return result
 
     def _steer(self, key: str, func: Any, args: Any, kwargs: Any) -> Any:
         op, given, turn = key.partition(" ")[0], tensors_in((args, kwargs)), self._turns[key]
         self._turns[key] += 1
-        is_draw, cues = key in self._steering.draws, self.cues.calls[key]
-        if self._is_leading:
+        is_draw, cues = key in self.steering.draws, self.cues.calls[key]
+        if self.is_leading:
             before = _random_state(args, kwargs)
             cues.append(_cue(func, args, kwargs))
             self.log.draws += [(key, before)] * is_draw
+            cues[-1].generator = torch.default_generator.get_state() if is_draw else None
         if is_draw:
             self._follow_draw(key, func, args, kwargs)
-            if _HAS_RATE.search(op) and key not in self._steering.avoided:
+            if turn < len(cues) and (state := cues[turn].generator) is not None:
+                # What a script then draws on the host, such as its next batch, stays the same.
+                torch.default_generator.set_state(state)
+            if _HAS_RATE.search(op) and key not in self.steering.avoided:
                 return _without_noise(func, args, kwargs)
         if turn >= len(cues):
             self.log.strayed |= is_draw
             return func(*args, **kwargs)
         cue, own = cues[turn], list[torch.Tensor]()
-        is_choice = not (is_draw or key in self._steering.avoided)
+        is_choice = not (is_draw or key in self.steering.avoided)
         for position, tensor in enumerate(given):
             # What a call overwrites may be uninitialised, and a factory reads only the shape.
             is_kept = not (is_draw or tensor.is_floating_point())
@@ -234,13 +240,13 @@ class Watcher(TorchFunctionMode):
     def _follow_draw(self, key: str, func: Any, args: Any, kwargs: Any) -> None:
         """A draw that repeats an earlier one on the CPU must do so on the backend too."""
         number, repeats, values = len(self._drawn), self.cues.repeats, None
-        if self._is_leading:
+        if self.is_leading:
             values = tensors_in(self.cues.calls[key][-1].result)[0]
-            draws = (draw for draw in self.log.draws if draw[0] in self._steering.draws)
+            draws = (draw for draw in self.log.draws if draw[0] in self.steering.draws)
             *earlier, last = draws
             alike = (n for n, draw in enumerate(earlier) if draw == last)
             repeats += [(n, number) for n in alike if self._drawn[n].equal(values)][:1]
-        elif key not in self._steering.avoided and any(number in pair for pair in repeats):
+        elif key not in self.steering.avoided and any(number in pair for pair in repeats):
             values = tensors_in(func(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs))[0]
         self._drawn.append(values)
         for first, second in repeats:

@@ -1,0 +1,68 @@
+"""Asking, for each blocked model that ran live, what would make it run today."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from opcov.checking.explaining import Guidance
+from opcov.checking.tracing import Traced
+from opcov.checking.whole_models import View
+from opcov.records.guidance import Remedy
+from opcov.records.modes import MODES
+from opcov.records.verdicts import NARROWING, Cause, Verdict, WayOut, WholeModel
+from opcov.records.wholes import WHOLE_SCRIPT, Blueprint, GraphJob, Need, WayOutJob
+from opcov.runtime.pool import Workers
+from opcov.runtime.progress import progress
+
+
+def with_ways_out(
+    pool: Workers,
+    title: str,
+    models: Mapping[View, Traced],
+    wholes: Mapping[View, WholeModel],
+    verdicts: Mapping[str, Verdict],
+    guidance: Guidance,
+    has_workaround: bool,
+) -> dict[View, WholeModel]:
+    jobs = {}
+    for view, traced in models.items():
+        blueprint, whole, mode = traced.blueprint, wholes[view], MODES[view[1]]
+        if not isinstance(blueprint, Blueprint) or whole.evidence != "live" or mode.exports:
+            continue
+        is_only_a_part = blueprint.is_part and (
+            not blueprint.script
+            or mode.compiles
+            or any(each.route == WHOLE_SCRIPT for each in whole.routes)
+        )
+        remedies = guidance.remedies if has_workaround else {}
+        needs = tuple(_needs(traced, view[1], whole, verdicts, remedies))
+        if needs and not is_only_a_part:
+            model = GraphJob(None, frozenset(), mode=mode, blueprint=blueprint)
+            jobs[view] = WayOutJob(view, model, needs)
+    found = {view: replace(whole, way_out=None) for view, whole in wholes.items() if view in jobs}
+    with progress(title, len(jobs)) as advance:
+        for done in pool.run([job] for job in jobs.values()):
+            if isinstance(done.result, WayOut):
+                found[done.job.view] = replace(wholes[done.job.view], way_out=done.result)
+            advance()
+    return {**wholes, **found}
+
+
+def _needs(
+    traced: Traced,
+    mode: str,
+    whole: WholeModel,
+    verdicts: Mapping[str, Verdict],
+    remedies: Mapping[str, Remedy],
+) -> Iterator[Need]:
+    causes: dict[str, Cause] = {}
+    sources, excused = defaultdict[str, set[str]](set), dict(whole.excused)
+    uses = (use for use in traced.trace.modes[mode].uses if use.case.id not in excused)
+    met = [(cause, use.sites) for use in uses for cause in verdicts[use.case.id].causes]
+    for cause, sites in (*met, *((each.cause, (each.site,)) for each in whole.findings)):
+        causes.setdefault(cause.lowering.id, cause)
+        sources[cause.lowering.id].update(site.source for site in sites)
+    for key, cause in causes.items():
+        is_in_model = key == NARROWING or cause.lowering.kind == "program"
+        name = NARROWING if key == NARROWING else cause.lowering.op
+        yield Need(name, frozenset(sources[key]), remedies.get(key, Remedy()).cure, is_in_model)

@@ -1,0 +1,133 @@
+"""The model check of a script. Each try takes the CPU's draws and choices from the start."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from opcov.backends.routes import Route, Routes
+from opcov.calls.graph import Graph, Step
+from opcov.records.guidance import JAX_GRADIENTS
+from opcov.records.verdicts import Excuse, WayOut, WholeModel
+from opcov.records.wholes import Blueprint, GraphJob, Rerun
+from opcov.tracers.recording.sites import explained
+from opcov.worker.backend import Backend
+from opcov.worker.model.check import BEHIND, ModelCheck
+from opcov.worker.model.running import Runner, Twist
+from opcov.worker.model.script.subject import LiveScript
+from opcov.worker.model.subject import Live, Unavailable
+from opcov.worker.model.trials import Report, Trials
+from opcov.worker.model.watching import Log, Steering
+
+
+class ScriptTrials(Trials):
+    def __init__(self, runner: Runner, any_width: bool) -> None:
+        super().__init__(runner, any_width)
+        assert isinstance(runner.subject, LiveScript)
+        self._script = runner.subject
+        self.first.changed = self._script.changed
+        self.draws = frozenset(key for key, _ in self.first.log.draws)
+        steerable = (key for key in self.first.log.choices if self.is_steerable(_op(key)))
+        self.choices = frozenset(steerable)
+        # For a run that is expected to go wrong, whose rest would only cost time.
+        self.gives_up_early = False
+
+    def run(self, route: Route, twist: Twist, by_layer: bool = True) -> Report:
+        steering = replace(twist.steering, draws=self.draws, choices=self.choices)
+        twist = replace(twist, steering=steering)
+        yardstick = self._yardstick(twist, 1)
+        lead = yardstick.lead
+        if lead.error:
+            return Report("undecided", f"on the CPU, {explained(lead.error)}", lead=lead.log)
+        self._script.expected = lead.values if self.gives_up_early else {}
+        found = self.runner.on_backend(route, twist, 1, lead)
+        if stop := self._script.stopped_by:
+            # It has shown nothing of the calls that it did not get to.
+            found.log.finished = False
+            report = replace(self._judged(twist, yardstick, found, is_final=False), error=stop)
+        elif found.error:
+            report = self._raised(twist, found.error)
+        elif found.log.strayed or any(key not in self.draws for key, _ in lead.log.draws):
+            report = Report("undecided", "its random draws differ from run to run", twist=twist)
+        else:
+            report = self._judged(twist, yardstick, found)
+        if report.grade == "undecided" and report.differences and by_layer:
+            report = replace(self._by_layer(route, report, found), token=report.token)
+        return replace(report, lead=lead.log, log=found.log)
+
+    def in_backward(self, report: Report) -> bool:
+        if report.error:
+            return bool(self._script.latest and self._script.latest.is_in_backward)
+        return any(each.key.role == "gradient" for each in report.differences[:1])
+
+
+class ScriptCheck(ModelCheck):
+    """The live script makes more calls than were recorded, so these go by op and line."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        graph: Graph,
+        job: GraphJob,
+        routes: Routes,
+        script: LiveScript,
+        settle: Callable[[WholeModel], None],
+    ) -> None:
+        super().__init__(backend, graph, job, routes, script, settle)
+        trials = self._live_trials
+        assert isinstance(trials, ScriptTrials)
+        self._script_trials, made = trials, set(map(_op, trials.first.log.sites))
+        recorded = (s.call.op for s in graph.steps if s.signature and self._is_steerable(s))
+        if absent := next((op for op in recorded if op not in made), None):
+            raise Unavailable(f"it does not call {absent} when it is run a second time")
+        # The backend does not make these in any try.
+        drawn = set(map(_op, trials.draws))
+        for step in (step for step in graph.steps if step.call.op in drawn):
+            self._not_met.pop(step.case, None)
+
+    def by_main_route(self) -> WholeModel:
+        whole = super().by_main_route()
+        if self._route.has_stand_in and whole.routes[0].result == "passed":
+            return replace(whole, way_out=WayOut(workaround=(JAX_GRADIENTS.kind,)))
+        return whole
+
+    def _routes_of(self, job: GraphJob) -> list[Route]:
+        assert isinstance(job.blueprint, Blueprint) and isinstance(job.blueprint.script, Rerun)
+        routes = self._routes.of_a_script(job.blueprint.script.takes_gradients)
+        if not routes:
+            raise Unavailable("the backend has no way to run its backward()")
+        return routes if job.mode.differentiates else routes[:1]
+
+    def _live_trials_of(self, live: Live) -> Trials:
+        return ScriptTrials(self._runner_of(live, self._mode), self._uses_autocast)
+
+    def _attempt(self, avoided: Collection[int], nudged: bool = False) -> Report:
+        self._script_trials.gives_up_early = bool(self._job.silent) and not avoided
+        report = super()._attempt(avoided)
+        self._script_trials.gives_up_early = False
+        is_unexplained = report.grade == "wrong" and not self._failing
+        if is_unexplained and self._route.has_stand_in and self._script_trials.in_backward(report):
+            # That may be the stand-in's fault, so the backend's own way decides.
+            raise Unavailable(f"{self._route.name} goes wrong: {report.text}")
+        return report
+
+    def _behind_blockers(
+        self, first: Report, rest: Report, excused: dict[str, Excuse]
+    ) -> WholeModel:
+        return self._whole(first, replace(rest, grade="undecided", text=BEHIND), excused)
+
+    def _is_steerable(self, step: Step) -> bool:
+        return self._script_trials.is_steerable(step.call.op)
+
+    def _steering(self, avoided: Collection[int]) -> Steering:
+        steps = [self._graph.steps[index] for index in avoided if self._can_avoid(index)]
+        places = {(step.call.op, step.site.source) for step in steps}
+        sites = self._script_trials.first.log.sites.items()
+        alike = (key for key, site in sites if (_op(key), site) in places)
+        return Steering(frozenset((*alike, *(step.signature for step in steps))))
+
+    def _is_made(self, log: Log, index: int) -> bool:
+        op = self._graph.steps[index].call.op if index >= 0 else ""
+        return super()._is_made(log, index) or any(_op(key) == op for key in log.sites)
+
+
+def _op(signature: str) -> str:
+    return signature.partition(" ")[0]

@@ -1,0 +1,97 @@
+"""The cheapest way to run a blocked model today, found by running it so.
+
+A setting of its library costs nothing, and an edit to the model little. The workaround comes last,
+since it may send calls to the CPU.
+"""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from opcov.backends.routes import Routes
+from opcov.records.guidance import JAX_GRADIENTS, Cure
+from opcov.records.verdicts import NARROWING, WayOut
+from opcov.records.wholes import Blueprint, Need, Rerun, WayOutJob
+from opcov.worker.backend import Backend
+from opcov.worker.model.repairs import both, repairs_of
+from opcov.worker.model.running import Runner, Twist
+from opcov.worker.model.script.check import ScriptTrials
+from opcov.worker.model.script.subject import live_script
+from opcov.worker.model.subject import LiveModel, Unavailable
+from opcov.worker.model.trials import Trials
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An argument of `from_pretrained` whose value "eager" takes the calls of some files away."""
+
+    name: str
+    files: tuple[str, ...]
+
+    def avoids(self, need: Need) -> bool:
+        return bool(need.sources) and all(each.startswith(self.files) for each in need.sources)
+
+    def __call__(self, module: torch.nn.Module) -> None:
+        setters = (getattr(layer, f"set_{self.name}", None) for layer in module.modules())
+        for setter in filter(None, setters):
+            setter("eager")
+
+    def __str__(self) -> str:
+        return f'Give `from_pretrained` the argument `{self.name}="eager"`.'
+
+
+_SETTINGS = (
+    Setting("attn_implementation", ("transformers/integrations/sdpa_attention.py",)),
+    Setting("experts_implementation", ("transformers/integrations/moe.py",)),
+)
+_X64 = 'Call `jax.config.update("jax_enable_x64", True)` first.'
+
+
+def find_way_out(backend: Backend, job: WayOutJob) -> WayOut | None:
+    useful = [setting for setting in _SETTINGS if any(map(setting.avoids, job.needs))]
+    for settings in [useful] * bool(useful) + [[]]:
+        rest = [n for n in job.needs if not any(setting.avoids(n) for setting in settings)]
+        if all(need.cure or need.is_in_model for need in rest):
+            with contextlib.suppress(Unavailable):
+                if found := _tried(backend, job, settings, rest):
+                    return found
+    return None
+
+
+def _tried(
+    backend: Backend, job: WayOutJob, settings: Sequence[Setting], needs: Sequence[Need]
+) -> WayOut | None:
+    adapter, blueprint, mode = backend.adapter, job.model.blueprint, job.model.mode
+    assert isinstance(blueprint, Blueprint)
+    routes: Routes = pkgutil.resolve_name(adapter.routes)(adapter)
+    cures: list[Cure] = list(dict.fromkeys(need.cure for need in needs if need.cure))
+    kinds = [cure.kind for cure in cures]
+    trials: Trials
+    if isinstance(blueprint.script, Rerun):
+        live = live_script(job.model, routes, settings)
+        route = next(iter(routes.of_a_script(blueprint.script.takes_gradients)), None)
+        trials = ScriptTrials(Runner(backend, routes, live, mode, blueprint.job.seconds), False)
+        kinds += [JAX_GRADIENTS.kind] * bool(route and route.has_stand_in)
+        module = live.module
+    else:
+        model, route = LiveModel(blueprint, mode, settings), routes.of(mode)[0]
+        trials = Trials(Runner(backend, routes, model, mode, blueprint.job.seconds), False)
+        module = model.module
+    wanted = {need.name for need in needs if need.is_in_model}
+    repairs = [each for each in repairs_of(module, routes.device) if each.name in wanted]
+    widens = NARROWING in wanted
+    if route is None or len(repairs) + widens < len(wanted):
+        return None
+    twist = Twist(repair=functools.reduce(both, (each.edit for each in repairs), None))
+    with contextlib.ExitStack() as stack:
+        for cure in cures:
+            stack.enter_context(adapter.curing(cure))
+        stack.enter_context(adapter.widened() if widens else contextlib.nullcontext())
+        if trials.run(route, twist).grade != "right":
+            return None
+    changes = (*map(str, settings), *(each.advice for each in repairs), *[_X64] * widens)
+    return WayOut(changes, tuple(dict.fromkeys(kinds)))
