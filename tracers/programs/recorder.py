@@ -25,6 +25,7 @@ from opcov.calls import operations
 from opcov.calls.arguments import tensors_in
 from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError
+from opcov.records.names import base_name
 from opcov.tracers.loading.handed import pack
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.programs.captured import Captured
@@ -34,6 +35,7 @@ from opcov.tracers.recording.eager import Recorder
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # The lengths of packed sequences belong on the CPU.
 _TAKES_LENGTHS = re.compile(r".*(_sequence|lstm|gru|rnn_tanh|rnn_relu)")
+_BUILDS = re.compile("to|data|detach|is_.*|.*_like|new_.*|__(deepcopy|reduce_ex)__")
 _ON_THE_HOST = (
     (dataloader.DataLoader, "__iter__"),
     (dataloader._BaseDataLoaderIter, "__next__"),
@@ -160,8 +162,7 @@ class ProgramRecorder(Recorder):
         return self.handle(op, args, kwargs) if tensors_in((args, kwargs)) else op(*args, **kwargs)
 
     def _place_together(self, name: str, tensors: list[torch.Tensor]) -> None:
-        tracked = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
-        if not (tracked or any(map(self.is_on_device, tensors))):
+        if not (is_tracked(name, tensors) or any(map(self.is_on_device, tensors))):
             return
         is_inside = len(self._stack) > 1 or self._library_depth
         for tensor in tensors:
@@ -215,6 +216,14 @@ class ProgramRecorder(Recorder):
                 return function(*args, **kwargs)
 
         return paused
+
+
+def is_tracked(op: str, tensors: list[torch.Tensor]) -> bool:
+    """Whether autograd follows a call, which does more than build a module."""
+    if not torch.is_grad_enabled() or op.startswith("torch.nn.init."):
+        return False
+    has_gradient = any(tensor.requires_grad and not tensor.is_meta for tensor in tensors)
+    return has_gradient and not _BUILDS.fullmatch(base_name(op))
 
 
 def moves_along(op: str, tensor: torch.Tensor) -> bool:

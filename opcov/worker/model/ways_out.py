@@ -8,9 +8,6 @@ import contextlib
 import functools
 import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
 
 from opcov.backends.routes import Routes
 from opcov.records.guidance import JAX_GRADIENTS, Cure
@@ -21,42 +18,21 @@ from opcov.worker.model.repairs import both, repairs_of
 from opcov.worker.model.running import Runner, Twist
 from opcov.worker.model.script.check import ScriptTrials
 from opcov.worker.model.script.subject import live_script
+from opcov.worker.model.settings import SETTINGS, Setting
 from opcov.worker.model.subject import LiveModel, Unavailable
 from opcov.worker.model.trials import Trials
 
-
-@dataclass(frozen=True)
-class Setting:
-    """An argument of `from_pretrained` whose value "eager" takes the calls of some files away."""
-
-    name: str
-    files: tuple[str, ...]
-
-    def avoids(self, need: Need) -> bool:
-        return bool(need.sources) and all(each.startswith(self.files) for each in need.sources)
-
-    def __call__(self, module: torch.nn.Module) -> None:
-        setters = (getattr(layer, f"set_{self.name}", None) for layer in module.modules())
-        for setter in filter(None, setters):
-            setter("eager")
-
-    def __str__(self) -> str:
-        return f'Give `from_pretrained` the argument `{self.name}="eager"`.'
-
-
-_SETTINGS = (
-    Setting("attn_implementation", ("transformers/integrations/sdpa_attention.py",)),
-    Setting("experts_implementation", ("transformers/integrations/moe.py",)),
-)
 _X64 = 'Call `jax.config.update("jax_enable_x64", True)` first.'
 
 
 def find_way_out(backend: Backend, job: WayOutJob) -> WayOut | None:
-    useful = [setting for setting in _SETTINGS if any(map(setting.avoids, job.needs))]
+    useful = [setting for setting in SETTINGS if any(map(setting.avoids, job.needs))]
     for settings in [useful] * bool(useful) + [[]]:
         rest = [n for n in job.needs if not any(setting.avoids(n) for setting in settings)]
         if all(need.cure or need.is_in_model for need in rest):
-            with contextlib.suppress(Unavailable):
+            with contextlib.suppress(Unavailable), contextlib.ExitStack() as stack:
+                for setting in settings:
+                    stack.enter_context(setting.within())
                 if found := _tried(backend, job, settings, rest):
                     return found
     return None
@@ -69,16 +45,16 @@ def _tried(
     assert isinstance(blueprint, Blueprint)
     routes: Routes = pkgutil.resolve_name(adapter.routes)(adapter)
     cures: list[Cure] = list(dict.fromkeys(need.cure for need in needs if need.cure))
-    kinds = [cure.kind for cure in cures]
+    kinds, edits = [cure.kind for cure in cures], [setting.edit for setting in settings]
     trials: Trials
     if isinstance(blueprint.script, Rerun):
-        live = live_script(job.model, routes, settings)
+        live = live_script(job.model, routes, edits)
         route = next(iter(routes.of_a_script(blueprint.script.takes_gradients)), None)
         trials = ScriptTrials(Runner(backend, routes, live, mode, blueprint.job.seconds), False)
         kinds += [JAX_GRADIENTS.kind] * bool(route and route.has_stand_in)
         module = live.module
     else:
-        model, route = LiveModel(blueprint, mode, settings), routes.of(mode)[0]
+        model, route = LiveModel(blueprint, mode, edits), routes.of(mode)[0]
         trials = Trials(Runner(backend, routes, model, mode, blueprint.job.seconds), False)
         module = model.module
     wanted = {need.name for need in needs if need.is_in_model}
@@ -93,5 +69,5 @@ def _tried(
         stack.enter_context(adapter.widened() if widens else contextlib.nullcontext())
         if trials.run(route, twist).grade != "right":
             return None
-    changes = (*map(str, settings), *(each.advice for each in repairs), *[_X64] * widens)
+    changes = (*(s.advice for s in settings), *(r.advice for r in repairs), *[_X64] * widens)
     return WayOut(changes, tuple(dict.fromkeys(kinds)))

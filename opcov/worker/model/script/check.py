@@ -1,5 +1,6 @@
 """The model check of a script. Each try takes the CPU's draws and choices from the start."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -8,14 +9,18 @@ from opcov.calls.graph import Graph, Step
 from opcov.records.guidance import JAX_GRADIENTS
 from opcov.records.verdicts import Excuse, WayOut, WholeModel
 from opcov.records.wholes import Blueprint, GraphJob, Rerun
-from opcov.tracers.recording.sites import explained
+from opcov.tracers.recording.sites import explained, frames_of, source_line
 from opcov.worker.backend import Backend
+from opcov.worker.model.advice import Advisor
 from opcov.worker.model.check import BEHIND, ModelCheck
 from opcov.worker.model.running import Runner, Twist
 from opcov.worker.model.script.subject import LiveScript
 from opcov.worker.model.subject import Live, Unavailable
 from opcov.worker.model.trials import Report, Trials
 from opcov.worker.model.watching import Log, Steering
+
+# The relative errors of a module's output that are small beyond doubt, and large.
+_NEAR, _FAR = 0.1, 0.5
 
 
 class ScriptTrials(Trials):
@@ -27,8 +32,6 @@ class ScriptTrials(Trials):
         self.draws = frozenset(key for key, _ in self.first.log.draws)
         steerable = (key for key in self.first.log.choices if self.is_steerable(_op(key)))
         self.choices = frozenset(steerable)
-        # For a run that is expected to go wrong, whose rest would only cost time.
-        self.gives_up_early = False
 
     def run(self, route: Route, twist: Twist, by_layer: bool = True) -> Report:
         steering = replace(twist.steering, draws=self.draws, choices=self.choices)
@@ -37,7 +40,7 @@ class ScriptTrials(Trials):
         lead = yardstick.lead
         if lead.error:
             return Report("undecided", f"on the CPU, {explained(lead.error)}", lead=lead.log)
-        self._script.expected = lead.values if self.gives_up_early else {}
+        self._script.expected = lead.values
         found = self.runner.on_backend(route, twist, 1, lead)
         if stop := self._script.stopped_by:
             # It has shown nothing of the calls that it did not get to.
@@ -74,6 +77,7 @@ class ScriptCheck(ModelCheck):
         super().__init__(backend, graph, job, routes, script, settle)
         trials = self._live_trials
         assert isinstance(trials, ScriptTrials)
+        self._script = script
         self._script_trials, made = trials, set(map(_op, trials.first.log.sites))
         recorded = (s.call.op for s in graph.steps if s.signature and self._is_steerable(s))
         if absent := next((op for op in recorded if op not in made), None):
@@ -100,18 +104,35 @@ class ScriptCheck(ModelCheck):
         return ScriptTrials(self._runner_of(live, self._mode), self._uses_autocast)
 
     def _attempt(self, avoided: Collection[int], nudged: bool = False) -> Report:
-        self._script_trials.gives_up_early = bool(self._job.silent) and not avoided
+        # Once a known fault has shown, the rest of the run would only cost time.
+        self._script.most_error = _FAR if self._job.silent and not avoided else math.inf
         report = super()._attempt(avoided)
-        self._script_trials.gives_up_early = False
+        self._script.most_error = math.inf
         is_unexplained = report.grade == "wrong" and not self._failing
         if is_unexplained and self._route.has_stand_in and self._script_trials.in_backward(report):
             # That may be the stand-in's fault, so the backend's own way decides.
             raise Unavailable(f"{self._route.name} goes wrong: {report.text}")
         return report
 
+    def _of_failure(
+        self, first: Report, rest: Report, excused: dict[str, Excuse], known: set[str]
+    ) -> WholeModel:
+        if not all(map(self._can_avoid, self._steps_of(known))):
+            return self._behind_blockers(first, rest, excused)
+        trials, session = self._script_trials, self._script.latest
+        if rest.error and session and session.error < _NEAR and not rest.log.raised_in:
+            innermost = frames_of(rest.error)[:1]
+            if source_line(innermost, trials.runner.foreign) == source_line(innermost) != "":
+                # Python raised it, on right values, so no search among the calls would find it.
+                advisor = Advisor(trials, self._graph, self._route)
+                twist = Twist(Steering(rest.twist.steering.avoided))
+                return self._whole(first, rest, excused, tuple(advisor.findings(rest, twist, None)))
+        return super()._of_failure(first, rest, excused, known)
+
     def _behind_blockers(
         self, first: Report, rest: Report, excused: dict[str, Excuse]
     ) -> WholeModel:
+        """A check with the workaround on shows what lies there, for less than a replay."""
         return self._whole(first, replace(rest, grade="undecided", text=BEHIND), excused)
 
     def _is_steerable(self, step: Step) -> bool:

@@ -5,7 +5,6 @@ nothing that holds it, such as a list or an optimizer, has to be found and chang
 """
 
 import contextlib
-import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
@@ -19,11 +18,8 @@ from opcov.backends.routes import Routes
 from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, tensors_in
 from opcov.records.names import base_name
-from opcov.tracers.programs.recorder import BACKWARD, moves_along
+from opcov.tracers.programs.recorder import BACKWARD, is_tracked, moves_along
 from opcov.tracers.recording.eager import is_bookkeeping
-
-# What building a module does with its weights.
-_BUILDS = re.compile("to|data|detach|is_.*|.*_like|new_.*|__(deepcopy|reduce_ex)__")
 
 
 class Listener(Protocol):
@@ -183,11 +179,8 @@ class Placement(TorchFunctionMode):
             return (
                 base_name(op) != "_has_compatible_shallow_copy_type" and op != operations.SET_DATA
             )
-        if not torch.is_grad_enabled() or is_bookkeeping(op) or op.startswith("torch.nn.init."):
-            return False
         with torch._C.DisableTorchFunction():
-            is_tracked = any(tensor.requires_grad and not tensor.is_meta for tensor in given)
-        return is_tracked and not _BUILDS.fullmatch(base_name(op))
+            return not is_bookkeeping(op) and is_tracked(op, given)
 
     def _as_its_class_has_it(self, func: Any, op: str) -> Any:
         """A twin's class may answer by itself what was asked of the tensor on the host."""

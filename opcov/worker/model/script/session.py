@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,6 @@ _HOST_READS = frozenset(("cpu", "item", "tolist", "numpy", "__float__", "__forma
 # The calls of a layer whose outputs are handed out, and the optimizer's steps that are compared.
 _TAPPED_CALLS, _COMPARED_STEPS = 2, 3
 _TENSORS_IN_A_NAME = 16
-_FAR = 0.5
 _NO_WORKERS = property(lambda self: 0, lambda self, value: None)
 
 
@@ -69,8 +69,9 @@ class Session:
         # For each step of an optimizer, how many of its weights are on the backend.
         self.stepped: list[int] = []
         self.expected_steps: Sequence[int] = ()
+        # The outputs of another run, the largest error beside those, and that at which to stop.
         self.expected: Values = {}
-        self.has_diverged = False
+        self.error, self.most_error = 0.0, math.inf
         self.changed: set[str] = set()
         self.is_in_backward = False
         self._names: dict[torch.nn.Module, str] = {}
@@ -96,6 +97,7 @@ class Session:
                 stack.enter_context(mock.patch.object(owner, name, patched))
 
             patch(module_class, "_call_impl", self._call_module)
+            patch(module_class, "to", self._move_module)
             patch(module_class, "state_dict", self._state_dict)
             patch(torch, "save", self._save)
             for kind in self._routes.adapter.tensor_classes() if self._routes else ():
@@ -156,9 +158,14 @@ class Session:
         finally:
             self._module_depth -= 1
 
+    def _move_module(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for edit in self._edits:
+            edit(module)
+        return original(module, *args, **kwargs)
+
     def _inside(self, name: str, call: Callable[[], Any]) -> Any:
         placement = self._placement
-        if self.has_diverged:
+        if self.error > self.most_error:
             raise Diverged
         placement.depth += 1
         try:
@@ -171,7 +178,7 @@ class Session:
                 placement.end_step()
             for key, found in self._seen.keep_result("output", name, result).items():
                 if key in self.expected and found.is_floating_point():
-                    self.has_diverged |= relative_error(self.expected[key], found) > _FAR
+                    self.error = max(self.error, relative_error(self.expected[key], found))
         return result
 
     def _moved(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

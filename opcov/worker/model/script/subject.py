@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import io
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,8 +58,9 @@ class LiveScript(Live):
         self._watcher: Watcher | None = None
         self._own_methods: Collection[str] = ()
         self.latest: Session | None = None
-        # If set, a run on the backend ends once it is far from these.
+        # A run on the backend ends once its outputs have this much error beside these.
         self.expected: Values = {}
+        self.most_error = math.inf
         self.stopped_by: BaseException | None = None
 
     @property
@@ -87,7 +89,7 @@ class LiveScript(Live):
         session = self.latest = Session(routes, self._own_methods, taps, backward, self._edits)
         session.on_first_call = lambda: setattr(self._effects, "is_at_work", True)
         session.expected_steps = self._first.stepped if self._first and route else ()
-        session.expected = self.expected if route else {}
+        session.expected, session.most_error = self.expected if route else {}, self.most_error
         yield _Program(lambda: self._run(session)), [((), {})] * runs
         if self._first is None:
             self._first = session
