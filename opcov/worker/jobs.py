@@ -1,8 +1,6 @@
 """What a backend's workers do with the jobs that they are sent."""
 
 import contextlib
-import ctypes
-import gc
 import importlib
 import os
 import pkgutil
@@ -19,6 +17,7 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 from opcov.backends import startup
 from opcov.backends.base import Adapter
 from opcov.calls.exporting import lighten_decomposing
+from opcov.calls.memory import give_memory_back
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.guidance import ExplainJob
 from opcov.records.jobs import CaseJob, Loaded
@@ -74,7 +73,8 @@ class Checker:
     def run(self, job: Any, notify: Callable[[Any], None]) -> Any:
         result = pkgutil.resolve_name(job.handler)(Backend(self.adapter, notify), job)
         if isinstance(job, GraphJob) and job.path and job.path.stat().st_size > _LARGE_BYTES:
-            _give_memory_back()
+            # A worker that holds much is replaced, and the next has to load its programs again.
+            give_memory_back()
         # A worker that ran the user's code ends here, and what it found is not cached.
         if "OPCOV_DIGESTS" in os.environ and not getattr(job, "spoils_worker", False):
             notes, self._unreported = (*self._unreported, self._loads.take()), []
@@ -82,13 +82,6 @@ class Checker:
                 if note != Loaded():
                     notify(note)
         return result
-
-
-def _give_memory_back() -> None:
-    """A worker that holds much is replaced, and the next has to load its programs again."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _compiler_flags() -> dict[str, str]:

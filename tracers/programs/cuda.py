@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from opcov.calls.arguments import BACKEND
 
+PINNING = "pinning"
 _IDLE = "synchronize empty_cache set_device reset_peak_memory_stats"
 _COUNTS = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
 # Checkpoints save and restore the state of the device's generator, from which nothing draws.
@@ -39,12 +40,13 @@ _ANSWERS: dict[str, Any] = {
     "torch.accelerator.device_count": 1,
     "torch.accelerator.current_accelerator": torch.device("cuda"),
     "torch.accelerator.synchronize": None,
+    "torch.accelerator.empty_cache": None,
     "torch.set_default_device": None,
 }
 
 
 @contextlib.contextmanager
-def serving_cuda() -> Iterator[None]:
+def serving_cuda(on_use: Callable[[str], None] = lambda name: None) -> Iterator[None]:
     """Enter this inside the recorder, which then sees CUDA as the backend."""
     with contextlib.ExitStack() as stack:
 
@@ -53,7 +55,7 @@ def serving_cuda() -> Iterator[None]:
                 stack.enter_context(mock.patch(name, make(pkgutil.resolve_name(name))))
 
         for name, answer in _ANSWERS.items():
-            patch(name, functools.partial(_answering, answer))
+            patch(name, functools.partial(_answering, answer, functools.partial(on_use, name)))
         patch("torch.cuda.Event", lambda _: _Event)
         patch("torch.Generator", lambda _: _Generator)
         patch("torch.autocast.__init__", _autocast_on_the_cpu)
@@ -74,19 +76,20 @@ def serving_cuda() -> Iterator[None]:
             ),
         )
         # No loader can pin memory.
-        stack.enter_context(mock.patch.object(DataLoader, "pin_memory", _NEVER, create=True))
+        never = property(lambda _: False, lambda _, value: on_use(PINNING) if value else None)
+        stack.enter_context(mock.patch.object(DataLoader, "pin_memory", never, create=True))
         stack.enter_context(_Redirect())
         yield
 
 
-_NEVER = property(lambda self: False, lambda self, value: None)
-
-
-def _answering(answer: Any, original: Any) -> Any:
+def _answering(answer: Any, on_use: Callable[[], None], original: Any) -> Any:
     def function(*args: Any, **kwargs: Any) -> Any:
         # torch itself must not try to use what is not there.
         is_torch = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch"
-        return original(*args, **kwargs) if is_torch else answer
+        if is_torch:
+            return original(*args, **kwargs)
+        on_use()
+        return answer
 
     return function
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from opcov.calls.memory import give_memory_back
 from opcov.calls.nesting import reachable_tensors
 from opcov.errors import shortened
 from opcov.records.wholes import Rerun
@@ -75,9 +76,11 @@ class _Limited(ProgramRecorder, Listener):
 
 def trace_script(job: Job, notify: Callable[[Progress], None]) -> None:
     script = _Script(job)
-    # What the script defines is needed until its calls have been cut into cases.
     with script.process() as names:
         captured = script.run(names)
+        # Its results hold on to all that autograd saved for them.
+        names.clear()
+        give_memory_back()
         report(captured, job, notify, script.rerun(captured))
 
 

@@ -52,11 +52,11 @@ def _tried(
         route = next(iter(routes.of_a_script(blueprint.script.takes_gradients)), None)
         trials = ScriptTrials(Runner(backend, routes, live, mode, blueprint.job.seconds), False)
         kinds += [JAX_GRADIENTS.kind] * bool(route and route.has_stand_in)
-        module = live.module
+        module, others = live.module, live.changes()
     else:
         model, route = LiveModel(blueprint, mode, edits), routes.of(mode)[0]
         trials = Trials(Runner(backend, routes, model, mode, blueprint.job.seconds), False)
-        module = model.module
+        module, others = model.module, ()
     wanted = {need.name for need in needs if need.is_in_model}
     repairs = [each for each in repairs_of(module, routes.device) if each.name in wanted]
     widens = NARROWING in wanted
@@ -70,4 +70,4 @@ def _tried(
         if trials.run(route, twist).grade != "right":
             return None
     changes = (*(s.advice for s in settings), *(r.advice for r in repairs), *[_X64] * widens)
-    return WayOut(changes, tuple(dict.fromkeys(kinds)))
+    return WayOut(changes + others, tuple(dict.fromkeys(kinds)))

@@ -89,9 +89,10 @@ class ScriptCheck(ModelCheck):
 
     def by_main_route(self) -> WholeModel:
         whole = super().by_main_route()
-        if self._route.has_stand_in and whole.routes[0].result == "passed":
-            return replace(whole, way_out=WayOut(workaround=(JAX_GRADIENTS.kind,)))
-        return whole
+        if whole.routes[0].result != "passed":
+            return whole
+        way = WayOut(self._script.changes(), (JAX_GRADIENTS.kind,) * self._route.has_stand_in)
+        return replace(whole, way_out=None if way == WayOut() else way)
 
     def _routes_of(self, job: GraphJob) -> list[Route]:
         assert isinstance(job.blueprint, Blueprint) and isinstance(job.blueprint.script, Rerun)

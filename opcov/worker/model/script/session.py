@@ -26,6 +26,7 @@ from opcov.worker.model.layers import Taps
 from opcov.worker.model.script.gradients import Gradients
 from opcov.worker.model.script.observations import Observations
 from opcov.worker.model.script.placement import Placement
+from opcov.worker.model.script.services import SAVING
 from opcov.worker.model.subject import Edit
 from opcov.worker.model.values import Key, Values, are_identical, state_of
 
@@ -74,6 +75,8 @@ class Session:
         self.error, self.most_error = 0.0, math.inf
         self.changed: set[str] = set()
         self.is_in_backward = False
+        # The names of the services that it has used.
+        self.used: set[str] = set()
         self._names: dict[torch.nn.Module, str] = {}
         self._module_depth = 0
         self._tapped = Counter[str]()
@@ -312,6 +315,7 @@ class Session:
         return state
 
     def _save(self, original: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+        self.used.add(SAVING)
         with self._placement.unwatched():
             if self._routes and isinstance(value, torch.nn.Module):
                 value = dict(state_of(value))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from opcov.backends.routes import Route, Routes
+from opcov.calls.memory import give_memory_back
 from opcov.records.modes import Mode
 from opcov.records.names import base_name
 from opcov.records.wholes import Blueprint, GraphJob, Rerun
@@ -22,6 +23,7 @@ from opcov.tracers.programs.side_effects import SideEffects, offline
 from opcov.tracers.programs.transformers_loops import Listener, TransformersLoops
 from opcov.worker.model.layers import Taps
 from opcov.worker.model.script.gradients import GradientFile
+from opcov.worker.model.script.services import changes_for
 from opcov.worker.model.script.session import Backward, Diverged, Session
 from opcov.worker.model.subject import Edit, Fresh, Live, Unavailable
 from opcov.worker.model.values import Key, Values
@@ -73,6 +75,11 @@ class LiveScript(Live):
         assert self._first is not None
         return self._first.changed
 
+    def changes(self) -> tuple[str, ...]:
+        """What a port must do for itself, of that which opcov does for the script."""
+        assert self._first is not None
+        return tuple(changes_for(self._routes.adapter, self._first.used))
+
     def attend(self, watcher: Watcher, own_methods: Collection[str]) -> None:
         self._watcher, self._own_methods = watcher, own_methods
         self.latest = self.stopped_by = None
@@ -99,6 +106,7 @@ class LiveScript(Live):
         else:
             # Its weights are not to outlive the run.
             session.release()
+        give_memory_back()
 
     def _backward(self, watcher: Watcher) -> Backward:
         """No gradient passes a call that is avoided, so then none is compared."""
@@ -119,11 +127,12 @@ class LiveScript(Live):
             fcntl.flock(lock, fcntl.LOCK_EX)
             stdin = stack.enter_context(io.FileIO(script.stdin))
             names = stack.enter_context(as_main(script.path, script.arguments, stdin))
+            stack.callback(names.clear)
             stack.enter_context(offline())
             stack.enter_context(self._effects.undone())
             stack.enter_context(TransformersLoops(Listener()).ending())
             stack.enter_context(session.running())
-            stack.enter_context(serving_cuda())
+            stack.enter_context(serving_cuda(session.used.add))
             stack.callback(loops.watches.clear)
             stack.callback(entries.entries.clear)
             loops.watches.append(loops.Repetition(dict(script.cuts)))

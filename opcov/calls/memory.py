@@ -1,0 +1,10 @@
+"""Returning to the system what a large model has left free."""
+
+import ctypes
+import gc
+
+
+def give_memory_back() -> None:
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
