@@ -43,8 +43,8 @@ class Evidence:
     fallbacks: list[str] = field(default_factory=list)
     # The innermost lowering that an exception came out of.
     raised_in: Lowering | None = None
-    # And the innermost function of the backend, which need not be a lowering.
-    origin: Lowering | None = None
+    # And the code for views that it came out of, which is no lowering.
+    raised_in_view: Lowering | None = None
 
 
 @dataclass
@@ -238,8 +238,8 @@ class Adapter:
         """The op or overload that has no implementation, if that is what the error says."""
         return device_messages.missing_op(error)
 
-    def origin(self, error: BaseException) -> Lowering | None:
-        """The innermost function of the backend that an error came through, if that is Python."""
+    def view_code_in(self, error: BaseException) -> Lowering | None:
+        """The innermost function of the backend's views that an error came through, if any."""
         return None
 
     def method_of(self, tensor: torch.Tensor, op: str, label: str) -> Lowering | None:

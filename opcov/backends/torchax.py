@@ -376,12 +376,12 @@ class Torchax(Adapter):
         view = getattr(sys.modules.get(f"{self.import_name}.view"), "View", None)
         return [self._tensor_class, *filter(None, [view])]
 
-    def origin(self, error: BaseException) -> Lowering | None:
+    def view_code_in(self, error: BaseException) -> Lowering | None:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        for code in (frame.f_code for frame in reversed(frames)):
-            if (file := fingerprint.short_path(code.co_filename)).startswith(
-                f"{self.import_name}/"
-            ):
+        for frame in reversed(frames):
+            if frame.f_globals.get("__name__") == f"{self.import_name}.view":
+                code = frame.f_code
+                file = fingerprint.short_path(code.co_filename)
                 name = getattr(code, "co_qualname", code.co_name)
                 return Lowering(f"{file}:{name}", name, f"{file}:{code.co_firstlineno}", "override")
         return None

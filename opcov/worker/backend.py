@@ -216,7 +216,7 @@ class Backend:
                 returned = self.call(call, slots, seed)
             attempt.result = self._fetch(Result.of(returned, {s: slots[s] for s in call.inputs}))
         except Exception as error:
-            attempt.evidence.origin = self.adapter.origin(error)
+            attempt.evidence.raised_in_view = self.adapter.view_code_in(error)
             attempt.error = error.with_traceback(None)
         return attempt
 

@@ -181,9 +181,9 @@ def piece_behind_view(backend: Backend, failure: Assessment) -> Lowering:
         method = backend.adapter.method_of(receiver, trial.call.op, own.op)
         if method and method.id != own.id:
             return method
-    if evidence.origin and not evidence.raised_in:
-        # It raised before any lowering ran, as the view was being read.
-        return replace(evidence.origin, op=labels.label(trial.views[-1].op))
+    if evidence.raised_in_view:
+        # Every call that reads such a view meets this.
+        return replace(evidence.raised_in_view, op=labels.label(trial.views[-1].op))
     return own
 
 

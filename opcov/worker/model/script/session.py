@@ -309,13 +309,16 @@ class Session:
     def _state_dict(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """What is to be saved is on the host, as it was for the recording."""
         state = original(module, *args, **kwargs)
+        if module in self._names:
+            self.used.add(SAVING)
         if self._routes and not (args or "destination" in kwargs or kwargs.get("keep_vars")):
             with self._placement.unwatched():
                 state.update(self._placement.download(dict(state)))
         return state
 
     def _save(self, original: Any, value: Any, *args: Any, **kwargs: Any) -> None:
-        self.used.add(SAVING)
+        if isinstance(value, torch.nn.Module) or tensors_in(value):
+            self.used.add(SAVING)
         with self._placement.unwatched():
             if self._routes and isinstance(value, torch.nn.Module):
                 value = dict(state_of(value))
