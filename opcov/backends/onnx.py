@@ -59,9 +59,12 @@ class Onnx(Converter):
         self._note_calls_of(self.package.OnnxFunction)
         # Each export builds this table anew, which takes longer than converting a call does.
         registry: Any = importlib.import_module(f"{_EXPORTER}._registration").ONNXRegistry
-        registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
+        registry.from_torchlib = staticmethod(_remembered(registry.from_torchlib))
         opset = inspect.signature(torch.onnx.export).parameters["opset_version"].default
-        self._registry = registry.from_torchlib(opset_version=opset or _default_opset())
+        self._registry = functools.partial(
+            registry.from_torchlib, opset_version=opset or _default_opset()
+        )
+        self._registry()
 
     def convert(self, program: ExportedProgram) -> Callable[..., Any]:
         try:
@@ -94,7 +97,7 @@ class Onnx(Converter):
         return f"{found[1]}.{found[2]}" if found else None
 
     def lowering_of(self, op: Any) -> Lowering:
-        for each in self._registry.get_decomps(op):
+        for each in self._registry().get_decomps(op):
             code = _python_of(each.onnx_function).__code__
             if not each.is_complex:
                 file, name = short_path(code.co_filename), without_overload(str(op))
@@ -135,7 +138,7 @@ class Onnx(Converter):
         return Outline(entries, Entry("", None, digest, lines), reach.files())
 
     def support(self, op: Any) -> str:
-        if self._registry.is_registered(op):
+        if self._registry().is_registered(op):
             return "lowered"
         key = torch._C.DispatchKey.CompositeImplicitAutograd
         is_known = op in torch._decomp.decomposition_table or op.has_kernel_for_dispatch_key(key)
@@ -176,6 +179,12 @@ def _session(model: str | bytes) -> Any:
     # There is a worker for each core.
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def _remembered(build: Callable[..., Any]) -> Callable[..., Any]:
+    """The table holds the ops of a library, such as torchvision, only once that is imported."""
+    cached = functools.cache(lambda loaded, *args, **kwargs: build(*args, **kwargs))
+    return lambda *args, **kwargs: cached(operations.loaded_libraries(), *args, **kwargs)
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,10 @@ def _resolve_operator(name: str) -> Callable[..., Any]:
     if packet is None or (overload and overload not in packet.overloads()):
         raise UnknownOperation(f"torch {torch.__version__} has no {name}")
     return getattr(packet, overload) if overload else packet
+
+
+def loaded_libraries() -> tuple[str, ...]:
+    return tuple(module for module, _ in _LIBRARIES.values() if module in sys.modules)
 
 
 def library_of(name: str) -> str | None:

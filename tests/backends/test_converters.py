@@ -70,11 +70,12 @@ def rows_of(run):
 
 @pytest.fixture(scope="module")
 def on_onnx(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("onnx")
+    folder, boxes = tmp_path_factory.mktemp("onnx"), "x.abs().cumsum(1), x[:, 0]"
     targets = (
         write_model(folder, "healthy", "y = x * 2\ny[1:].add_(1)\nreturn F.gelu(y).softmax(-1)"),
         write_model(folder, "two", "return x.cummax(1)[0], torch.linalg.eigvalsh(x @ x.T)"),
         write_model(folder, "no_kernel", "return x.double().erf()"),
+        write_model(folder, "boxes", f"from torchvision.ops import nms\nreturn nms({boxes}, 0.5)"),
     )
     return check(folder / "out", *targets, *own_models(folder), "--backend", "onnx", guides=True)
 
@@ -84,6 +85,7 @@ def test_onnx_finds_every_blocker_and_only_in_export(on_onnx):
     assert {name: blockers(row) for name, row in rows_of(on_onnx).items()} == {
         "healthy": set(),
         "any_batch": set(),
+        "boxes": set(),
         "two": {
             ("aten.cummax", "missing", "lowering"),
             ("aten._linalg_eigh", "missing", "lowering"),
