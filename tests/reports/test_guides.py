@@ -16,7 +16,7 @@ def test_a_guide_opens_with_three_answers(run):
     runs, first, today = run.guide("pooler").split("\n\n")[1].splitlines()
     assert runs.endswith("`export`. No on `torchax` in `eager`, `export`.")
     assert "(silently wrong), starting from `opcov fix aten.avg_pool2d --backend torchax`" in first
-    assert "The model as it is, on `torch_xla`" in today
+    assert "Its calls are right on `torch_xla`" in today
     assert "Importing `workaround.py`" in today
     # One of its two blockers has no stand-in.
     assert "workaround" not in run.guide(HOSTILE).split("\n\n")[1]
