@@ -7,7 +7,7 @@ program. That only saves time: a result that is not right is asked for again, of
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
@@ -41,7 +41,10 @@ class Snippet:
         views: Sequence[Call],
         call: Call,
         later: Sequence[Call] = (),
+        weights: Collection[int] = (),
     ) -> None:
+        """`weights` are the slots that hold a model's parameters."""
+        self.weights = [slot for slot in tensors if slot in weights]
         self.tensors, self._call = dict(tensors), replace(call, policy=None, exported=False)
         self._calls = (*views, self._call, *later)
         self._slots, log = {slot: t.clone() for slot, t in tensors.items()}, OpLog()
@@ -178,7 +181,36 @@ class ConvertedCalls:
         try:
             return Converted(conversion.ops[0], conversion([snippet])[0])
         except Exception as error:
-            return Converted(conversion.ops[0], error.with_traceback(None))
+            failure = Converted(conversion.ops[0], error.with_traceback(None))
+        found = self._with_constant_weights(snippet)
+        return failure if found is None else replace(failure, results=found)
+
+    def _with_constant_weights(self, snippet: Snippet) -> list[torch.Tensor] | None:
+        """A converter need not take as an input what every model gives it as a parameter."""
+        given = {s: t.clone() for s, t in snippet.tensors.items() if s not in snippet.weights}
+        if not (snippet.weights and given):
+            return None
+
+        class Layer(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.weights = torch.nn.ParameterList(
+                    snippet.tensors[slot].clone() for slot in snippet.weights
+                )
+
+            def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+                slots = dict(
+                    zip((*given, *snippet.weights), (*tensors, *self.weights), strict=True)
+                )
+                return snippet.forward([slots[slot] for slot in snippet.tensors])
+
+        try:
+            program = export(Layer(), tuple(given.values()), {})
+            with torch.no_grad():
+                return as_returned(program, self.convert(program)(*given.values()))
+        except Exception:
+            # The first error is the one to report.
+            return None
 
     def _convert_alone(self, snippet: Snippet) -> Conversion:
         key = (snippet.form, self.precision())

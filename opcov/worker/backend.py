@@ -176,7 +176,7 @@ class Backend:
         return attempt
 
     def _attempt_converted(self, trial: Trial) -> Attempt:
-        snippet = Snippet(trial.tensors, trial.views, trial.call)
+        snippet = Snippet(trial.tensors, trial.views, trial.call, weights=trial.requires_grad)
         found = self.adapter.converted_calls.run(snippet)
         attempt = Attempt(batched_as=snippet.form if found.in_batch else None)
         attempt.evidence.lowerings = list(dict.fromkeys(map(self.adapter.lowering_of, found.ops)))

@@ -57,3 +57,16 @@ def test_a_baseline_knows_an_exported_call_by_the_id_that_it_always_had():
     (case,) = cases_of(torch.sin, X)
     exported = replace(case, call=replace(case.call, exported=True))
     assert exported.id != case.id == exported.baseline_id
+
+
+def test_a_converter_need_not_take_a_weight_as_an_input():
+    def convert(program):
+        if len(program.graph_signature.user_inputs) > 1:
+            raise NotImplementedError("only constant weights")
+        return program.module()
+
+    calls, weight = ConvertedCalls(convert, lambda: "highest", reruns=True), torch.randn(2, 6)
+    trial = Trial.of(cases_of(F.linear, X, weight)[-1])
+    computed, constant = (Snippet(trial.tensors, (), trial.call, (), each) for each in ((), {1}))
+    assert isinstance(calls.run(computed).results, NotImplementedError)
+    torch.testing.assert_close(constant.outcome(calls.run(constant).results)[0], trial.run())

@@ -126,7 +126,7 @@ def test_torchax_is_judged_by_what_its_converter_is_left_with(tmp_path):
     # As they are, `to` and a circular `pad` fail on torchax. Decomposed, they are right.
     healthy = "y = F.pad(x[None], (1, 1), 'circular').to(x.device, torch.bool)\n"
     targets = (
-        write_model(tmp_path, "healthy", healthy + "return y, torch.vmap(torch.sin, 1)(x)"),
+        write_model(tmp_path, "healthy", healthy + "return y, torch.vmap(torch.sin)(x)"),
         # silu has a lowering of its own, and decomposes to sigmoid.
         write_model(tmp_path, "gated", "return F.silu(x)"),
         own_models(tmp_path)[0],
