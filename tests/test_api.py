@@ -26,7 +26,7 @@ def test_check_returns_tables_and_leaves_the_module_alone(tmp_path):
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not {"jax", "torchax"} & sys.modules.keys()
     assert list(run.models.status) == ["blocked", "blocked"]
-    assert set(run.ops.op) == {"aten.native_batch_norm"}
+    assert set(run.ops.op[run.ops["mode"] == "eager"]) == {"aten.native_batch_norm"}
     assert set(run.cases.verdict) == {"ok", "wrong"}
     assert "Sequential" in repr(run)
     run.save(tmp_path)

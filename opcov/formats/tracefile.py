@@ -25,8 +25,10 @@ from opcov.records.modes import MODES
 from opcov.records.traces import Recording, Site, Trace, Use
 
 FORMAT, SHARING = 2, 3
-# The cases in one part.
-PART = 256
+# The cases in one part, as it is written.
+PART = 1024
+# Bytes of text have no alignment for the compressor to learn.
+_FOR_TEXT = [{"id": lzma.FILTER_LZMA2, "pb": 0}]
 COMPRESSED = ".xz"
 MAX_FILE_BYTES = 256 << 20
 MAX_CASES = 200_000
@@ -83,9 +85,11 @@ def _with_shared_cases(trace: Trace, shared: _Shared, folder: Path) -> Trace:
             return _read_part(path, path.stat().st_mtime_ns)
 
     def use(number: int, count: int, sites: tuple[Site, ...]) -> Use:
-        if number % PART >= len(uses := part(number // PART)):
+        # The first part is full if there is a second, and so tells the size of them all.
+        which, at = divmod(number, len(part(0)) or 1)
+        if at >= len(uses := part(which)):
             raise msgspec.ValidationError(f"there is no shared case {number}")
-        return Use(uses[number % PART].case, count, sites, uses[number % PART].ops)
+        return Use(uses[at].case, count, sites, uses[at].ops)
 
     modes = {
         mode: dataclasses.replace(found, uses=tuple(use(*row) for row in shared.uses.get(mode, ())))
@@ -214,7 +218,8 @@ def write_part(uses: tuple[Use, ...], path: Path) -> None:
 def _write(value: Any, path: Path) -> None:
     content = msgspec.json.encode(value)
     content = content.replace(b'{"case":{', b'\n{"case":{') + b"\n"
-    write_atomically(path, lzma.compress(content) if path.suffix == COMPRESSED else content)
+    is_packed = path.suffix == COMPRESSED
+    write_atomically(path, lzma.compress(content, filters=_FOR_TEXT) if is_packed else content)
 
 
 def _compact(value: Any) -> Any:
