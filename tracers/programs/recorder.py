@@ -31,6 +31,7 @@ from opcov.tracers.loading.loaders import Model
 from opcov.tracers.programs.captured import Captured
 from opcov.tracers.programs.entries import is_in_a_library
 from opcov.tracers.recording.eager import Recorder
+from opcov.tracers.recording.sites import current_frames, source_line
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # The lengths of packed sequences belong on the CPU.
@@ -223,7 +224,11 @@ def is_tracked(op: str, tensors: list[torch.Tensor]) -> bool:
     if not torch.is_grad_enabled() or op.startswith("torch.nn.init."):
         return False
     has_gradient = any(tensor.requires_grad and not tensor.is_meta for tensor in tensors)
-    return has_gradient and not _BUILDS.fullmatch(base_name(op))
+    if not has_gradient or _BUILDS.fullmatch(base_name(op)):
+        return False
+    # A library computes with weights as it loads them, to tell whether two are tied for example.
+    caller = next((frame[0] for frame in current_frames() if source_line([frame])), "")
+    return "-packages/" not in caller
 
 
 def moves_along(op: str, tensor: torch.Tensor) -> bool:
