@@ -12,6 +12,7 @@ from rich.text import Text
 
 from opcov.errors import printable, shortened, some
 from opcov.records.backends import BackendInfo
+from opcov.records.modes import GENERATE
 from opcov.records.run import ModelRow, RunRecord, View, by_view
 from opcov.records.verdicts import Hazard
 from opcov.records.wholes import WHOLE_SCRIPT
@@ -221,8 +222,9 @@ def _remarks(run: RunRecord) -> Iterator[str]:
         ops = ", ".join(dict.fromkeys(row.op for row in rows))
         yield shortened(f"Latent in {name} {mode} ({len(rows)}, see latent.csv): {ops}")
     # What differs from the original matters most where there is one model, such as a script.
-    for trace in run.traces if len(run.traces) == 1 else ():
-        yield from _some([f"{trace.model}: {note}" for note in trace.notes], "notes in the guide")
+    if len(names := {trace.model.removesuffix(f".{GENERATE}") for trace in run.traces}) == 1:
+        notes = dict.fromkeys(note for trace in run.traces for note in trace.notes)
+        yield from _some([f"{min(names)}: {note}" for note in notes], "notes in the guide")
     yield from ledger.totals(run.traces)
     if shard := run.shard:
         yield f"This is shard {shard.index} of {shard.count}; `opcov merge` joins them."

@@ -80,11 +80,12 @@ def _exact(spec: TensorSpec, tensor: torch.Tensor) -> TensorSpec:
 def _sketch(
     spec: TensorSpec, tensor: torch.Tensor, flat: torch.Tensor, sample: torch.Tensor
 ) -> TensorSpec:
-    flat = flat.float() if flat.element_size() < 4 else flat
+    flat = flat.float() if flat.element_size() == 1 else flat
     low, high = (float(end) for end in flat.aminmax())
     # Adding a mask to scores leaves values of this size, whose positions must survive.
     masked = min(1e9, torch.finfo(tensor.dtype).max / 2) if tensor.is_floating_point() else math.inf
     if not -masked < low <= high < math.inf:
+        flat = flat.float() if flat.element_size() < 4 else flat
         special = ~flat.isfinite() | (flat <= -masked)
         if tensor.is_floating_point():
             overlay = _exact(spec, tensor.masked_fill(~special.view(tensor.shape), 0))

@@ -17,10 +17,10 @@ import torch._dynamo  # Dispatch modes import it on first use, which each worker
 from opcov.backends import startup
 from opcov.backends.base import Adapter
 from opcov.calls.exporting import lighten_decomposing
-from opcov.calls.memory import give_memory_back
+from opcov.calls.memory import give_memory_back, trim_heap
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.guidance import ExplainJob
-from opcov.records.jobs import CaseJob, Loaded
+from opcov.records.jobs import BUDGET, CaseJob, Loaded
 from opcov.records.wholes import GraphJob
 from opcov.worker import survey
 from opcov.worker.backend import Backend
@@ -75,6 +75,8 @@ class Checker:
         if isinstance(job, GraphJob) and job.path and job.path.stat().st_size > _LARGE_BYTES:
             # A worker that holds much is replaced, and the next has to load its programs again.
             give_memory_back()
+        elif isinstance(job, CaseJob) and result.size > BUDGET:
+            trim_heap()
         # A worker that ran the user's code ends here, and what it found is not cached.
         if "OPCOV_DIGESTS" in os.environ and not getattr(job, "spoils_worker", False):
             notes, self._unreported = (*self._unreported, self._loads.take()), []

@@ -11,6 +11,7 @@ import torch
 
 from opcov.errors import OpcovError, one_line, suggestion
 from opcov.records.modes import GENERATE
+from opcov.tracers.cases.maker import Detail
 from opcov.tracers.loading import generation
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.messages import NoSuchModel
@@ -20,6 +21,8 @@ from opcov.tracers.zoo.shrinking import shallower
 _TOKENS = 16
 # A check of the whole model holds about so many copies of its weights.
 _COPIES = 5
+# Drawing values for a whole weight would take more memory than all the rest.
+_OF_A_LARGE_MODEL = Detail(tried_up_to=1 << 21)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,9 @@ def build(
     notes += [_layers_note(config, chosen)] * (chosen is not config)
     model = Model(module, (), transformers_inputs(module), tuple(notes), gaps=tuple(gaps))
     too_large = "even so its weights are too large to run it whole; raise --memory"
-    return model if is_whole else replace(model, no_graph=too_large, shortcuts=bulk.Repeats())
+    if is_whole:
+        return model
+    return replace(model, no_graph=too_large, shortcuts=bulk.Repeats(), detail=_OF_A_LARGE_MODEL)
 
 
 def _with_fewer_layers(transformers: Any, config: Any, depth: int) -> Any:

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from opcov.backends.routes import Caller, Harness, Route, Routes, by_backward, by_call
 from opcov.calls import gradients
 from opcov.calls.exporting import Inputs
+from opcov.calls.memory import trim_heap
 from opcov.calls.nesting import reachable_tensors, with_tensors
 from opcov.errors import one_line
 from opcov.records.modes import Mode
@@ -313,6 +314,8 @@ class Runner:
             nonlocal last
             if last + _BEAT_SECONDS < (now := time.monotonic()) < end:
                 last = now
+                # Large activations leave holes that the next ones do not fit.
+                trim_heap()
                 self._backend.notify(Phase(route.name, site, self._seconds if is_whole else None))
 
         return beat
