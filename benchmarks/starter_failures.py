@@ -7,6 +7,7 @@ Each line says whether the backend still differs from the CPU.
 """
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,12 +23,24 @@ SCORES = torch.tensor([0.9, 0.8, 0.7])
 IMAGE = torch.rand(1, 2, 8, 8)
 SEQUENCES, LENGTHS = torch.rand(2, 14, 4) + 1, torch.tensor([14, 9])
 PACKED = rnn.pack_padded_sequence(SEQUENCES, LENGTHS, batch_first=True)
-MASK = torch.tensor([1, 1, 0])
 
 
-def _to_bool(move: Move) -> torch.Tensor:
-    mask = move(MASK)
-    return torch.ops.aten.to.device(mask, mask.device, torch.bool)
+def _convert_the_experts() -> None:
+    """transformers exports them with an op of its own."""
+    importlib.import_module("transformers.integrations.moe")
+
+    class Experts(torch.nn.Module):
+        def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+            return torch.ops.transformers.grouped_mm_fallback(*tensors)
+
+    inputs = (IMAGE[0, 0], IMAGE[0], torch.tensor([3, 8], dtype=torch.int32))
+    converter = importlib.import_module("torchax.export").exported_program_to_jax
+    weights, function = converter(torch.export.export(Experts(), inputs))
+    try:
+        function(weights, [each.numpy() for each in inputs])
+        print("transformers.grouped_mm_fallback: right")
+    except AssertionError as error:
+        print(f"transformers.grouped_mm_fallback: raises AssertionError: {error!r:.80}")
 
 
 def _attend_from_a_padded_row(move: Move) -> torch.Tensor:
@@ -52,8 +65,6 @@ FAILURES: dict[str, dict[str, Callable[[Move], Any]]] = {
             move(IMAGE[0, 0]), move(IMAGE[0]), move(torch.tensor([3, 8], dtype=torch.int32))
         ),
         "aten.scaled_dot_product_attention": _attend_from_a_padded_row,
-        "aten.to": _to_bool,
-        "aten.min": lambda move: torch.ops.aten.min.other(move(MASK), move(1 - MASK)),
     },
     "torch_xla": {
         "aten._pack_padded_sequence": lambda move: (
@@ -69,6 +80,7 @@ def main(backend: str) -> None:
         import torchax
 
         scope, device = torchax.default_env(), "jax"
+        _convert_the_experts()
     else:
         import torch_xla
 

@@ -67,7 +67,8 @@ def test_an_endless_training_script_is_checked_to_its_last_line(tmp_path):
             ["aten.exp_"],
             [],
         )
-        assert row["live"][0]["result"] == "passed"
+        assert (row["evidence"], row["whole_model"]) == ("live", "passed")
+        assert "(at train.py:34)" in row["live"][0]["reason"]
     assert "the loop at train.py:22 was stopped" in " ".join(printed["traces"][0]["notes"])
     assert (tmp_path / "kept.pt").read_text() == "the user's"
     ops = {

@@ -162,6 +162,10 @@ def conclude(
         assert attempt.error is not None
         missing = backend.adapter.missing_op(attempt.error)
         detail = f"{missing} has no lowering" if missing else one_line(attempt.error)
+        if missing and backend.converts(reference.trial.call):
+            # A converter may keep its lowerings for these apart.
+            is_complex = any(tensor.is_complex() for tensor in reference.trial.tensors.values())
+            detail += " for complex inputs" * is_complex
         found = Assessment("missing" if missing else "error", detail, reference, attempt)
         found.by_narrowing = not missing and _right_when_widened(backend, reference)
         return found

@@ -23,6 +23,7 @@ from opcov.records.traces import Site
 from opcov.records.verdicts import Cause, Excuse, Finding, Lowering, RouteResult, WholeModel
 from opcov.records.wholes import Blueprint, GraphJob
 from opcov.worker.backend import Backend
+from opcov.worker.model.check import BEHIND
 from opcov.worker.model.findings import in_subgraph
 from opcov.worker.model.latent import harmless_cases
 from opcov.worker.model.layers import Taps
@@ -51,8 +52,11 @@ class ExportedModel(LiveModel):
     def exported(self, module: torch.nn.Module, inputs: Inputs) -> ExportedProgram:
         """One that no converter has had, since running it may change its state."""
         model, program, self._unused = self._pristine, self._unused, None
-        source = copy.deepcopy(model.program) if model.program else module
-        return program or export_flat(source, inputs, model.dynamic_shapes)
+        if program:
+            return program
+        # A deep copy would rename an input that is called `input`, and no longer be valid.
+        source = self._build().program if model.program else None
+        return export_flat(source or module, inputs, model.dynamic_shapes)
 
     @contextlib.contextmanager
     def fresh(self, runs: int, taps: Taps, route: Route | None) -> Iterator[Fresh]:
@@ -109,6 +113,9 @@ class ConvertedCheck:
         live = replace(live, findings=unplaced, excused=tuple(sorted(excused.items())))
         settle(live)
         rest = replayed()
+        if is_explained and any(each.cause.verdict == "error" for each in rest.findings):
+            # A converter may refuse what going round a blocker leaves, such as an unused input.
+            rest = replace(rest, result="inconclusive", reason=BEHIND, findings=(), repros=())
         if rest.findings or is_explained:
             return replace(rest, evidence="live", routes=live.routes, excused=live.excused)
         if report.grade == "wrong":
