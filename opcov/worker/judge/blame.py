@@ -31,8 +31,9 @@ NARROWING_CURE = (
 NARROWING_ADVICE = "Turn on jax_enable_x64 (--x64 in opcov), or keep the model's values in 32 bits."
 _PLACEMENT_ADVICE = "Create the CPU tensor with device=x.device, or register it as a buffer."
 # PyTorch lets these mix CPU tensors with a device's, as it does scalars, so a backend should too.
+_TAKES_LENGTHS = re.compile(r"\.(lstm|gru|rnn_.*|.*_sequence)$")
 _TAKES_HOST_TENSORS = re.compile(
-    r"\.(index|index_put_?|copy_|to|type_as|lstm|gru|rnn_.*|.*_sequence)$"
+    rf"\.(index|index_put_?|copy_|to|type_as)$|{_TAKES_LENGTHS.pattern}"
 )
 _MAX_INNER_CALLS = 200
 _DATA_ADVICE = (
@@ -60,10 +61,7 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     moved = (
         assess(backend, replace(trial, host=frozenset())) if trial.host and not converts else None
     )
-    # With its CPU tensors moved it may fail otherwise, and then it has two faults.
-    if moved and (
-        not moved.failed or (failure.outcome == "error" and moved.detail != failure.detail)
-    ):
+    if moved and (not moved.failed or _has_two_faults(failure, moved)):
         others = causes_of(backend, moved) if moved.failed else ()
         scalars = all(trial.tensors[slot].dim() == 0 for slot in trial.host)
         advice = None if scalars or _TAKES_HOST_TENSORS.search(label) else _PLACEMENT_ADVICE
@@ -85,6 +83,12 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     if trial.call.jit and failure.outcome == "error":
         return tuple(replace(c, detail=f"it cannot be traced: {c.detail}") for c in causes)
     return causes
+
+
+def _has_two_faults(failure: Assessment, moved: Assessment) -> bool:
+    """It fails otherwise with its CPU tensors moved, and PyTorch allows them on a device."""
+    is_allowed = not _TAKES_LENGTHS.search(failure.reference.label)
+    return is_allowed and failure.outcome == "error" and moved.detail != failure.detail
 
 
 def _moving_changes_an_input(backend: Backend, trial: Trial) -> bool:
