@@ -173,3 +173,14 @@ def test_a_verdict_on_torch_xla_does_not_depend_on_other_models(tmp_path):
     files = [write_model(tmp_path, name, body) for name, body in bodies.items()]
     run = check(tmp_path, *files, "--backend", "torch_xla", "--mode", "eager", "--workers", 1)
     assert [row["blockers"] for row in run["models"]] == [[], [], []]
+
+
+def test_a_cpu_tensor_and_an_argument_that_the_lowering_lacks_are_two_blockers(tmp_path):
+    model = write_model(
+        tmp_path, "bins", "return torch.searchsorted(torch.arange(4.), x, right=True)"
+    )
+    (row,) = check(tmp_path / "out", model, "--mode", "eager", "--no-whole-model")["models"]
+    assert blockers(row) == {
+        ("aten.searchsorted", "error", "placement"),
+        ("aten.searchsorted", "error", "lowering"),
+    }
