@@ -4,8 +4,9 @@ from importlib.resources import files
 
 from opcov.backends.descriptors import describe
 from opcov.errors import printable
-from opcov.records.guidance import INDEXING, JAX_GRADIENTS, Cure, Remedy
+from opcov.records.guidance import INDEXING, JAX_GRADIENTS, Cure
 from opcov.records.modes import MODES
+from opcov.records.run import Ranked
 from opcov.reports.layout import Layout
 
 # For the cures that mend a part of the backend: the file and its function, in the order of calling.
@@ -26,12 +27,16 @@ def backend_of(layout: Layout) -> str | None:
     return next((b.name for b in layout.run.backends if describe(b.name).stand_ins), None)
 
 
+def _cure_of(layout: Layout, row: Ranked) -> Cure | None:
+    return describe(row.backend).cure_of(layout.guidance.get((row.backend, row.id)), row.source)
+
+
 def cures_of(layout: Layout) -> tuple[Cure, ...]:
     """Those of the run's blockers, and any that it was checked with."""
     backend, run = backend_of(layout), layout.run
     # A converter does not go through what it registers.
     rows = (row for row in run.ranking if row.backend == backend and not MODES[row.mode].exports)
-    found = (layout.guidance.get((row.backend, row.id), Remedy()).cure for row in rows)
+    found = (_cure_of(layout, row) for row in rows)
     trains = any(
         MODES[row.mode].differentiates or (row.way_out and "backward" in row.way_out.workaround)
         for row in run.models
@@ -51,7 +56,7 @@ def workaround(layout: Layout) -> str | None:
         row.id: printable(f"{row.op}: {row.advice or row.detail}")
         for row in layout.run.ranking
         if row.backend == backend and not MODES[row.mode].exports
-        if not layout.guidance.get((backend, row.id), Remedy()).cure
+        if not _cure_of(layout, row)
     }
     tables = [
         f"{name} = [\n" + "".join(f"    {entry!r},\n" for entry in listed) + "]\n"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 
 from opcov.backends.versions import VERSION_SETS
+from opcov.records.guidance import INDEXING, Cure, Remedy
 from opcov.records.modes import CONVERTER_MODES, DEFAULT_MODES
 
 DEVICE_PREFIX = "device:"
@@ -30,6 +31,8 @@ class Descriptor:
     counters: str = ""
     # The file in this package that workaround.py is built on.
     stand_ins: str = ""
+    # The file of its views, whose faults the workaround's mended indexing may cure.
+    views: str = ""
     # The class that proposes fixes as edits to its source.
     patcher: str = ""
     # For guides, as Markdown: where its lowerings are written, and how to make a view.
@@ -46,6 +49,12 @@ class Descriptor:
         """The one that holds its lowerings."""
         return self.packages[0] if self.packages else self.name
 
+    def cure_of(self, remedy: Remedy | None, source: str | None) -> Cure | None:
+        """What its workaround has for a blocker. One that only a live run met has no remedy."""
+        if remedy is None and self.views and (source or "").startswith(self.views):
+            return INDEXING
+        return remedy.cure if remedy and self.stand_ins else None
+
     def is_counter(self, name: str) -> bool:
         return bool(self.counters) and name.startswith(self.counters)
 
@@ -57,6 +66,7 @@ _TABLE = (
         platform_variables=("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
         is_python=True,
         stand_ins="cures.py",
+        views="torchax/view.py",
         patcher="opcov.backends.jax_patches.patcher:Patcher",
         view_hint="Register the op with `is_jax_function=False, is_view_op=True` and return "
         "`View(x, NarrowInfo(index), x._env)`, both from `torchax.view`. That covers whatever "

@@ -108,7 +108,7 @@ class BackendChecker:
         guidance = self.guidance(cases, verdicts) if guides else Guidance()
         fresh = {view: traced for view, traced in views.items() if view not in known}
         if guides:
-            evidence = (wholes, verdicts, guidance, bool(describe(label).stand_ins))
+            evidence = (wholes, verdicts, guidance, describe(label))
             with self._starting():
                 wholes = with_ways_out(self._pool, f"{label} ways out", fresh, *evidence)
         for view, traced in fresh.items():

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from opcov.backends.descriptors import Descriptor
 from opcov.checking.explaining import Guidance
 from opcov.checking.tracing import Traced
 from opcov.checking.whole_models import View
@@ -22,7 +23,7 @@ def with_ways_out(
     wholes: Mapping[View, WholeModel],
     verdicts: Mapping[str, Verdict],
     guidance: Guidance,
-    has_workaround: bool,
+    backend: Descriptor,
 ) -> dict[View, WholeModel]:
     jobs = {}
     for view, traced in models.items():
@@ -34,8 +35,7 @@ def with_ways_out(
             or mode.compiles
             or any(each.route == WHOLE_SCRIPT for each in whole.routes)
         )
-        remedies = guidance.remedies if has_workaround else {}
-        needs = tuple(_needs(traced, view[1], whole, verdicts, remedies))
+        needs = tuple(_needs(traced, view[1], whole, verdicts, guidance.remedies, backend))
         if needs and not is_only_a_part:
             model = GraphJob(None, frozenset(), mode=mode, blueprint=blueprint)
             jobs[view] = WayOutJob(view, model, needs)
@@ -54,6 +54,7 @@ def _needs(
     whole: WholeModel,
     verdicts: Mapping[str, Verdict],
     remedies: Mapping[str, Remedy],
+    backend: Descriptor,
 ) -> Iterator[Need]:
     causes: dict[str, Cause] = {}
     sources, excused = defaultdict[str, set[str]](set), dict(whole.excused)
@@ -65,4 +66,5 @@ def _needs(
     for key, cause in causes.items():
         is_in_model = key == NARROWING or cause.lowering.kind == "program"
         name = NARROWING if key == NARROWING else cause.lowering.op
-        yield Need(name, frozenset(sources[key]), remedies.get(key, Remedy()).cure, is_in_model)
+        cure = backend.cure_of(remedies.get(key), cause.lowering.source)
+        yield Need(name, frozenset(sources[key]), cure, is_in_model)

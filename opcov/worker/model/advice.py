@@ -19,9 +19,10 @@ import torch.utils.checkpoint
 from opcov.backends.routes import Route
 from opcov.calls.graph import Graph
 from opcov.calls.labels import label
+from opcov.calls.operations import GET_ITEM
 from opcov.records.names import base_name, without_overload
 from opcov.records.traces import Site
-from opcov.records.verdicts import Finding
+from opcov.records.verdicts import Cause, Finding
 from opcov.tracers.recording.sites import frames_of, source_line
 from opcov.worker.judge.blame import NARROWING_ADVICE
 from opcov.worker.model.findings import Place, in_program, in_subgraph, place_of
@@ -114,6 +115,10 @@ class Advisor:
     def _of_error(self, report: Report, error: BaseException) -> list[Finding]:
         site, raised_in = self._site(report), report.log.raised_in
         op = (raised_in or "torch.").partition(" ")[0]
+        if view := self._routes.adapter.view_code_in(error):
+            detail = f"through {self._route.name}, a view cannot be used: {report.text}"
+            cause = Cause(replace(view, op=label(GET_ITEM)), "error", detail)
+            return [Finding(cause, op if raised_in else GET_ITEM, Site(source=site))]
         if not op.startswith(("torch.", "aten.")):
             return self._blame(without_overload(op), site, report, _CUSTOM)
         if self._routes.reads_traced_value(error):
