@@ -192,3 +192,19 @@ def test_a_setting_of_the_library_is_preferred_to_the_workaround(tmp_path):
     (change,) = row["way_out"]["changes"]
     assert 'attn_implementation="eager"' in change
     assert not row["way_out"]["workaround"]
+
+
+TAKES = """
+import torch
+
+with torch.no_grad():
+    scores = torch.nn.Linear(4, 6)(torch.randn(3, 4))
+    print(scores.take_along_dim(scores.topk(2).indices, 1).sum().item())
+"""
+
+
+@pytest.mark.long
+def test_the_cpus_choice_comes_in_the_backends_dtype(tmp_path):
+    """torchax's `topk` gives int32 even with 64-bit types on, so those are no way out."""
+    row = run(tmp_path, TAKES)["eager"]
+    assert (row["status"], row["live"][0]["result"], row["way_out"]) == ("blocked", "failed", None)

@@ -232,6 +232,8 @@ class Watcher(TorchFunctionMode):
                 if is_smooth and own[at].shape == led.shape:
                     return own[at]
                 self._expose("chosen", key, turn, at, own[at])
+                # What follows may refuse the dtype in which the backend gives its choice.
+                led = led.to(own[at].dtype)
             is_lengths = at == 1 and base_name(op) in operations.HOST_LENGTHS
             return self._place(led, is_placed and not is_lengths)
 
