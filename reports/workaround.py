@@ -1,5 +1,6 @@
 """workaround.py, which makes blocked models give right results today."""
 
+from collections.abc import Iterator
 from importlib.resources import files
 
 from opcov.backends.descriptors import describe
@@ -27,16 +28,19 @@ def backend_of(layout: Layout) -> str | None:
     return next((b.name for b in layout.run.backends if describe(b.name).stand_ins), None)
 
 
-def _cure_of(layout: Layout, row: Ranked) -> Cure | None:
-    return describe(row.backend).cure_of(layout.guidance.get((row.backend, row.id)), row.source)
+def _blockers(layout: Layout) -> Iterator[tuple[Ranked, Cure | None]]:
+    """Each with its cure. A converter does not go through what the workaround registers."""
+    backend = backend_of(layout)
+    for row in layout.run.ranking:
+        if row.backend == backend and not MODES[row.mode].exports:
+            remedy = layout.guidance.get((row.backend, row.id))
+            yield row, describe(row.backend).cure_of(remedy, row.source)
 
 
 def cures_of(layout: Layout) -> tuple[Cure, ...]:
     """Those of the run's blockers, and any that it was checked with."""
     backend, run = backend_of(layout), layout.run
-    # A converter does not go through what it registers.
-    rows = (row for row in run.ranking if row.backend == backend and not MODES[row.mode].exports)
-    found = (_cure_of(layout, row) for row in rows)
+    found = (cure for _, cure in _blockers(layout))
     trains = any(
         MODES[row.mode].differentiates or (row.way_out and "backward" in row.way_out.workaround)
         for row in run.models
@@ -54,9 +58,8 @@ def workaround(layout: Layout) -> str | None:
     entries = {op: (cure.kind, op) for cure in cures for op in cure.ops}
     not_cured = {
         row.id: printable(f"{row.op}: {row.advice or row.detail}")
-        for row in layout.run.ranking
-        if row.backend == backend and not MODES[row.mode].exports
-        if not _cure_of(layout, row)
+        for row, cure in _blockers(layout)
+        if not cure
     }
     tables = [
         f"{name} = [\n" + "".join(f"    {entry!r},\n" for entry in listed) + "]\n"

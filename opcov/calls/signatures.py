@@ -34,3 +34,7 @@ def signature(name: str, args: Any, kwargs: Mapping[str, Any]) -> str:
     with torch._C.DisableTorchFunction():
         keywords = [f"{key}={text(value)}" for key, value in kwargs.items() if key != "device"]
         return " ".join((name, text(args), *keywords))
+
+
+def op_of(signature: str) -> str:
+    return signature.partition(" ")[0]

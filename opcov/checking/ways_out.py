@@ -39,13 +39,13 @@ def with_ways_out(
         if needs and not is_only_a_part:
             model = GraphJob(None, frozenset(), mode=mode, blueprint=blueprint)
             jobs[view] = WayOutJob(view, model, needs)
-    found = {view: replace(whole, way_out=None) for view, whole in wholes.items() if view in jobs}
+    found = dict(wholes)
     with progress(title, len(jobs)) as advance:
         for done in pool.run([job] for job in jobs.values()):
-            if isinstance(done.result, WayOut):
-                found[done.job.view] = replace(wholes[done.job.view], way_out=done.result)
+            way_out = done.result if isinstance(done.result, WayOut) else None
+            found[done.job.view] = replace(wholes[done.job.view], way_out=way_out)
             advance()
-    return {**wholes, **found}
+    return found
 
 
 def _needs(

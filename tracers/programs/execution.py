@@ -25,7 +25,8 @@ def as_main(path: Path, arguments: Sequence[str], stdin: io.RawIOBase) -> Iterat
         torch.get_default_dtype(),
     )
     vars(main).update(HELPERS, __file__=str(path))
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
     # Libraries keep the streams that they first met, so these stay.
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     with contextlib.ExitStack() as stack:

@@ -20,6 +20,7 @@ from opcov.backends.routes import Route
 from opcov.calls.graph import Graph
 from opcov.calls.labels import label
 from opcov.calls.operations import GET_ITEM
+from opcov.calls.signatures import op_of
 from opcov.records.names import base_name, without_overload
 from opcov.records.traces import Site
 from opcov.records.verdicts import Cause, Finding
@@ -114,7 +115,7 @@ class Advisor:
 
     def _of_error(self, report: Report, error: BaseException) -> list[Finding]:
         site, raised_in = self._site(report), report.log.raised_in
-        op = (raised_in or "torch.").partition(" ")[0]
+        op = op_of(raised_in or "torch.")
         if view := self._routes.adapter.view_code_in(error):
             detail = f"through {self._route.name}, a view cannot be used: {report.text}"
             cause = Cause(replace(view, op=label(GET_ITEM)), "error", detail)
@@ -199,21 +200,21 @@ class Advisor:
     def _on_another_branch(self, report: Report, growth: Growth) -> list[Finding]:
         """The calls that only one side makes, between the last right layer and the first wrong."""
         cpu, backend = (
-            [call for call in side if self._trials.is_steerable(call[0].partition(" ")[0])]
+            [call for call in side if self._trials.is_steerable(op_of(call[0]))]
             for side in growth.calls
         )
         odd, matcher = [], difflib.SequenceMatcher(None, cpu, backend, autojunk=False)
         for tag, start, end, own_start, own_end in matcher.get_opcodes():
             odd += [*backend[own_start:own_end], *cpu[start:end]] if tag != "equal" else []
-        calls = [(key.partition(" ")[0], Site(growth.layer, at)) for key, at in dict.fromkeys(odd)]
+        calls = [(op_of(key), Site(growth.layer, at)) for key, at in dict.fromkeys(odd)]
         return self._blame("another branch", odd[0][1], report, _BRANCH, calls) if odd else []
 
     def _in_context(self, route: Route, report: Report, growth: Growth | None) -> list[Finding]:
         context = "only the real module shows it, and not its recorded calls"
         lines, layer = (dict(growth.calls[1]), growth.layer) if growth else ({}, "")
-        among = frozenset(key for key in lines if self._trials.is_steerable(key.partition(" ")[0]))
+        among = frozenset(key for key in lines if self._trials.is_steerable(op_of(key)))
         if among and (wrong := self._trials.first_wrong_call(route, report, among)):
-            call = (wrong.name.partition(" ")[0], Site(layer, lines[wrong.name]))
+            call = (op_of(wrong.name), Site(layer, lines[wrong.name]))
             return in_subgraph([call], report, route.name, context)
         name = f"the layer {layer}" if layer else route.name
         return in_subgraph([(name, Site(layer))], report, route.name, context, name)
@@ -284,7 +285,7 @@ def _codes(error: BaseException) -> Iterator[Any]:
 
 
 def _is_hook(signature: str) -> bool:
-    return base_name(signature.partition(" ")[0]) == "register_hook"
+    return base_name(op_of(signature)) == "register_hook"
 
 
 def _defined_at(function: Any) -> str:

@@ -49,6 +49,8 @@ class ModelCheck:
     Raises Unavailable where the subject cannot be run on the CPU beside the backend.
     """
 
+    live_trials_class = Trials
+
     def __init__(
         self,
         backend: Backend,
@@ -62,8 +64,7 @@ class ModelCheck:
         self._backend, self._graph, self._job, self._routes = backend, graph, job, routes
         self._live, self._settle, self._mode = live, settle, job.mode
         self._route, *self._others = self._routes_of(job)
-        self._uses_autocast = any(step.call.autocast for step in graph.steps)
-        self._live_trials = self._live_trials_of(live) if live else None
+        self._live_trials = self._trials_of(live, job.mode) if live else None
         self._trials = self._live_trials
         # A run that raises nothing has not met these.
         self._not_met: dict[str, Excuse] = dict.fromkeys(job.loud, "not_met")
@@ -229,18 +230,17 @@ class ModelCheck:
             raise Unavailable(
                 f"its calls do not replay on the CPU here: {one_line(error)}"
             ) from None
-        return Trials(self._runner_of(replay, mode), self._uses_autocast), replay
+        return self._trials_of(replay, mode), replay
 
     def _routes_of(self, job: GraphJob) -> list[Route]:
         return self._routes.of(job.mode)
 
-    def _live_trials_of(self, live: Live) -> Trials:
-        return Trials(self._runner_of(live, self._mode), self._uses_autocast)
-
-    def _runner_of(self, subject: Subject, mode: Mode) -> Runner:
+    def _trials_of(self, subject: Subject, mode: Mode) -> Trials:
         blueprint = self._job.blueprint
         seconds = blueprint.job.seconds if isinstance(blueprint, Blueprint) else _SECONDS
-        return Runner(self._backend, self._routes, subject, mode, seconds)
+        runner = Runner(self._backend, self._routes, subject, mode, seconds)
+        kind = self.live_trials_class if subject.is_live else Trials
+        return kind(runner, any(step.call.autocast for step in self._graph.steps))
 
     def _steps_of(self, cases: Collection[str]) -> set[int]:
         return {index for case in cases for index in self._failing[case]}

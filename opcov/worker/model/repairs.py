@@ -8,6 +8,7 @@ import torch
 from opcov.calls.arguments import tensors_in
 from opcov.calls.nesting import with_tensors
 from opcov.worker.model.subject import Edit
+from opcov.worker.model.values import registered_tensors
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,9 @@ def both(first: Edit | None, second: Edit) -> Edit:
 
 def _ties(module: torch.nn.Module) -> Iterator[Repair]:
     owners: dict[int, str] = {}
-    parameters = module.named_parameters(remove_duplicate=False)
     tied = {
         name: first
-        for name, tensor in (*parameters, *module.named_buffers(remove_duplicate=False))
+        for name, tensor in registered_tensors(module).items()
         if (first := owners.setdefault(id(tensor), name)) != name
         and _holder(module, name)[0] is not _holder(module, first)[0]
     }

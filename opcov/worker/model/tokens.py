@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 
+from opcov.calls.signatures import op_of
 from opcov.records.names import base_name
 from opcov.records.verdicts import TokenCause, Tokens
 from opcov.worker.model.comparison import Comparison, Grade
@@ -73,4 +74,4 @@ def _is_of_tokens(key: Key, scores: torch.Tensor, sizes: Collection[int]) -> boo
 
 
 def _op(signature: str) -> str:
-    return base_name(signature.partition(" ")[0])
+    return base_name(op_of(signature))

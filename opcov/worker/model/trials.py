@@ -15,6 +15,7 @@ import torch
 
 from opcov.backends.routes import Route
 from opcov.calls.arguments import tensors_in
+from opcov.calls.signatures import op_of
 from opcov.errors import described, one_line, shortened
 from opcov.records.names import base_name
 from opcov.records.verdicts import LayerError, Result, Tokens
@@ -238,7 +239,7 @@ class Trials:
         return report
 
     def _choices(self, route: Route, log: Log) -> frozenset[str]:
-        found = (key for key in self.first.log.choices if self.is_steerable(key.partition(" ")[0]))
+        found = (key for key in self.first.log.choices if self.is_steerable(op_of(key)))
         is_met = log.sites.__contains__ if log.finished else bool
         return frozenset(filter(is_met, found) if route.watching != "none" else ())
 
@@ -392,7 +393,7 @@ def _odd_choice(cues: Cues, values: Values) -> Difference | None:
             by_call[replace(key, role="chosen", position=0)][key.role][key.position] = tensor
     for key, found in by_call.items():
         if found["chosen"]:
-            op, redo = key.name.partition(" ")[0], cues.calls[key.name][key.turn].redo
+            op, redo = op_of(key.name), cues.calls[key.name][key.turn].redo
             if count := choices.unexplained(op, redo, tensors_in(found["given"]), found["chosen"]):
                 text = f"does not follow from its own inputs, in {count} of its elements"
                 return Difference(key, "wrong", text)

@@ -7,6 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from opcov.calls.signatures import op_of
+
 # A `layer` is a submodule's output, and a `result` that of one call. Of a call that is steered,
 # `given` is an input and `chosen` its own result. `redrawn` is where a reseeded draw differs.
 # A `passing` value is one that a script has between its modules. It may be all rounding error, as
@@ -33,7 +35,7 @@ class Key:
         return self.role not in ("output", "state", "gradient")
 
     def __str__(self) -> str:
-        op = self.name.partition(" ")[0]
+        op = op_of(self.name)
         text = {
             "output": self.name,
             "passing": self.name,
@@ -73,6 +75,12 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     buffers = module.named_buffers(remove_duplicate=False)
     parameters = module.named_parameters(remove_duplicate=False)
     return {n: t for n, t in (*buffers, *parameters) if not torch.nn.parameter.is_lazy(t)}
+
+
+def registered_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and then its buffers, with those that have no values yet."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict((*parameters, *module.named_buffers(remove_duplicate=False)))
 
 
 def are_identical(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from opcov.backends.base import Adapter, InnerCall
 from opcov.calls import batching, operations
 from opcov.calls.arguments import tensors_in
-from opcov.calls.signatures import signature
+from opcov.calls.signatures import op_of, signature
 from opcov.records.names import base_name
 from opcov.records.verdicts import Lowering
 from opcov.tracers.recording.sites import current_frames, is_opcovs, source_line
@@ -174,7 +174,7 @@ class Watcher(TorchFunctionMode):
         given, made, log = tensors_in((args, kwargs)), tensors_in(result), self.log
         if _random_state(args, kwargs) != before:
             log.draws.append((key, before))
-        elif choices.is_choice(key.partition(" ")[0], given, made, self._differentiates):
+        elif choices.is_choice(op_of(key), given, made, self._differentiates):
             log.choices.add(key)
         log.halves.update(t.dtype for t in made if t.dtype in HALVES)
         floats = [t for t in made if is_inexact(t) and not torch.nn.parameter.is_lazy(t)]
@@ -183,7 +183,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _steer(self, key: str, func: Any, args: Any, kwargs: Any) -> Any:
-        op, given, turn = key.partition(" ")[0], tensors_in((args, kwargs)), self._turns[key]
+        op, given, turn = op_of(key), tensors_in((args, kwargs)), self._turns[key]
         self._turns[key] += 1
         is_draw, cues = key in self.steering.draws, self.cues.calls[key]
         if self.is_leading:

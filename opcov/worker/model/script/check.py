@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from opcov.backends.routes import Route, Routes
-from opcov.calls.graph import Graph, Step
+from opcov.calls.graph import Graph
+from opcov.calls.signatures import op_of
 from opcov.records.guidance import JAX_GRADIENTS
 from opcov.records.verdicts import Excuse, WayOut, WholeModel
 from opcov.records.wholes import Blueprint, GraphJob, Rerun
@@ -15,7 +16,7 @@ from opcov.worker.model.advice import Advisor
 from opcov.worker.model.check import BEHIND, ModelCheck
 from opcov.worker.model.running import Runner, Twist
 from opcov.worker.model.script.subject import LiveScript
-from opcov.worker.model.subject import Live, Unavailable
+from opcov.worker.model.subject import Unavailable
 from opcov.worker.model.trials import Report, Trials
 from opcov.worker.model.watching import Log, Steering
 
@@ -30,11 +31,9 @@ class ScriptTrials(Trials):
         self._script = runner.subject
         self.first.changed = self._script.changed
         self.draws = frozenset(key for key, _ in self.first.log.draws)
-        steerable = (key for key in self.first.log.choices if self.is_steerable(_op(key)))
-        self.choices = frozenset(steerable)
 
     def run(self, route: Route, twist: Twist, by_layer: bool = True) -> Report:
-        steering = replace(twist.steering, draws=self.draws, choices=self.choices)
+        steering = replace(twist.steering, draws=self.draws, choices=self._choices(route, Log()))
         twist = replace(twist, steering=steering)
         yardstick = self._yardstick(twist, 1)
         lead = yardstick.lead
@@ -65,6 +64,8 @@ class ScriptTrials(Trials):
 class ScriptCheck(ModelCheck):
     """The live script makes more calls than were recorded, so these go by op and line."""
 
+    live_trials_class = ScriptTrials
+
     def __init__(
         self,
         backend: Backend,
@@ -78,12 +79,14 @@ class ScriptCheck(ModelCheck):
         trials = self._live_trials
         assert isinstance(trials, ScriptTrials)
         self._script = script
-        self._script_trials, made = trials, set(map(_op, trials.first.log.sites))
-        recorded = (s.call.op for s in graph.steps if s.signature and self._is_steerable(s))
+        self._script_trials, made = trials, set(map(op_of, trials.first.log.sites))
+        recorded = (
+            s.call.op for s in graph.steps if s.signature and trials.is_steerable(s.call.op)
+        )
         if absent := next((op for op in recorded if op not in made), None):
             raise Unavailable(f"it does not call {absent} when it is run a second time")
         # The backend does not make these in any try.
-        drawn = set(map(_op, trials.draws))
+        drawn = set(map(op_of, trials.draws))
         for step in (step for step in graph.steps if step.call.op in drawn):
             self._not_met.pop(step.case, None)
 
@@ -100,9 +103,6 @@ class ScriptCheck(ModelCheck):
         if not routes:
             raise Unavailable("the backend has no way to run its backward()")
         return routes if job.mode.differentiates else routes[:1]
-
-    def _live_trials_of(self, live: Live) -> Trials:
-        return ScriptTrials(self._runner_of(live, self._mode), self._uses_autocast)
 
     def _attempt(self, avoided: Collection[int], nudged: bool = False) -> Report:
         # Once a known fault has shown, the rest of the run would only cost time.
@@ -136,20 +136,13 @@ class ScriptCheck(ModelCheck):
         """A check with the workaround on shows what lies there, for less than a replay."""
         return self._whole(first, replace(rest, grade="undecided", text=BEHIND), excused)
 
-    def _is_steerable(self, step: Step) -> bool:
-        return self._script_trials.is_steerable(step.call.op)
-
     def _steering(self, avoided: Collection[int]) -> Steering:
         steps = [self._graph.steps[index] for index in avoided if self._can_avoid(index)]
         places = {(step.call.op, step.site.source) for step in steps}
         sites = self._script_trials.first.log.sites.items()
-        alike = (key for key, site in sites if (_op(key), site) in places)
+        alike = (key for key, site in sites if (op_of(key), site) in places)
         return Steering(frozenset((*alike, *(step.signature for step in steps))))
 
     def _is_made(self, log: Log, index: int) -> bool:
         op = self._graph.steps[index].call.op if index >= 0 else ""
-        return super()._is_made(log, index) or any(_op(key) == op for key in log.sites)
-
-
-def _op(signature: str) -> str:
-    return signature.partition(" ")[0]
+        return super()._is_made(log, index) or any(op_of(key) == op for key in log.sites)

@@ -20,6 +20,7 @@ from opcov.calls.arguments import BACKEND, tensors_in
 from opcov.records.names import base_name
 from opcov.tracers.programs.recorder import BACKWARD, is_tracked, moves_along
 from opcov.tracers.recording.eager import is_bookkeeping
+from opcov.worker.model.values import registered_tensors
 
 
 class Listener(Protocol):
@@ -98,7 +99,7 @@ class Placement(TorchFunctionMode):
     def move(self, module: torch.nn.Module, repair: Callable[[], None]) -> None:
         """As `module.to(device)` does, which may put new tensors in the place of its own."""
         with self.unwatched():
-            before = _state(module)
+            before = registered_tensors(module)
             for tensor in before.values():
                 self._twins.pop(tensor, None)
             if self._routes is None:
@@ -108,7 +109,7 @@ class Placement(TorchFunctionMode):
                 if not all(map(self.is_placed, before.values())):
                     self._routes.move(module)
                 repair()
-            after = _state(module)
+            after = registered_tensors(module)
             for name, old in reversed(before.items()):
                 if after[name] is not old:
                     self._twins[old] = after[name]
@@ -211,8 +212,3 @@ class Placement(TorchFunctionMode):
         dtype = torch.get_autocast_dtype("cpu")
         with torch.autocast("cpu", enabled=False), self._routes.adapter.autocasting(dtype):
             yield
-
-
-def _state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    parameters = module.named_parameters(remove_duplicate=False)
-    return dict((*parameters, *module.named_buffers(remove_duplicate=False)))

@@ -12,6 +12,7 @@ import torch
 
 from opcov.backends.routes import Route, Routes
 from opcov.calls.memory import give_memory_back
+from opcov.calls.signatures import op_of
 from opcov.records.modes import Mode
 from opcov.records.names import base_name
 from opcov.records.wholes import Blueprint, GraphJob, Rerun
@@ -100,7 +101,7 @@ class LiveScript(Live):
         yield _Program(lambda: self._run(session)), [((), {})] * runs
         if self._first is None:
             self._first = session
-            ops = (base_name(signature.partition(" ")[0]) for signature in watcher.log.sites)
+            ops = (base_name(op_of(signature)) for signature in watcher.log.sites)
             hooks = (m._backward_hooks or m._backward_pre_hooks for m in session.modules.modules())
             self._needs_backward = not _NEEDS_BACKWARD.isdisjoint(ops) or any(hooks)
         else:
