@@ -66,6 +66,19 @@ def call_torch(adapter: Adapter) -> Pair:
     return _from_jax(found), a - 3 * b
 
 
+def returning_slices(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor) -> Any:
+        y = x.sin()
+        y[0] = x[2, 1]
+        return y[1:], y[0, :1], y[1, 2]
+
+    x = torch.randn(3, 4)
+    moved = adapter.upload(x)
+    with adapter.running():
+        found = _part(adapter, "interop").jax_jit(function)(moved)
+    return adapter.to_host(found), function(x)
+
+
 def compiling_a_function(adapter: Adapter) -> Pair:
     def function(x: torch.Tensor, times: int) -> torch.Tensor:
         return x.repeat(times).sin()

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -136,6 +136,23 @@ class Case:
 
         keywords = (f"{name}={text(value)}" for name, value in self.call.kwargs.items())
         return f"{', '.join((*map(text, self.call.args), *keywords)):.400}"
+
+
+def signature(case: Case) -> Hashable:
+    """A call less its sizes, its ranks and its numbers. Calls with one tend to fare alike."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return tuple((tag, plain(content)) for tag, content in value.items())
+        if isinstance(value, list):
+            return tuple(dict.fromkeys(map(plain, value)))
+        return type(value) if type(value) in (int, float) else value
+
+    call = case.call
+    tensors = frozenset((t.dtype, t.host, 0 in t.shape, not t.shape) for t in case.tensors)
+    how = (call.op, bool(call.wrt), call.autocast, bool(call.vmap), case.reader is None)
+    last_view = [view.op for view in case.views[-1:]]
+    return plain(call.args), plain(call.kwargs), tensors, how, case.unchecked, *last_view
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:

@@ -126,35 +126,3 @@ def _form(case: Case) -> object:
     tensors = tuple((t.dtype, t.host, *(min(n, 2) for n in t.shape)) for t in case.tensors)
     how = (call.jit, call.wrt, call.autocast, *(view.op for view in case.views))
     return plain(call.args), plain(call.kwargs), tensors, how
-
-
-def signature(case: Case) -> object:
-    """A call less its sizes, its ranks and its numbers."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return tuple(
-                (tag, content if tag == "dtype" else plain(content))
-                for tag, content in value.items()
-            )
-        if isinstance(value, list):
-            return tuple(dict.fromkeys(map(plain, value)))
-        return type(value) if type(value) in (int, float) else value
-
-    call = case.call
-    tensors = frozenset((t.dtype, t.host, 0 in t.shape, not t.shape) for t in case.tensors)
-    how = (
-        call.op,
-        bool(call.wrt),
-        call.autocast,
-        bool(call.vmap),
-        case.reader is None,
-        case.unchecked,
-    )
-    return (
-        plain(call.args),
-        plain(call.kwargs),
-        tensors,
-        how,
-        *(view.op for view in case.views[-1:]),
-    )

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from opcov.gate.by_diff.builds import Build
-from opcov.gate.by_diff.bundled import User, signature
+from opcov.gate.by_diff.bundled import User
 from opcov.gate.by_diff.plan import Batch, Plan, Tier
 from opcov.gate.by_diff.runner import Runner
 from opcov.gate.conclusion import size_of
 from opcov.gate.policy import RIGHT
-from opcov.records.cases import Case
+from opcov.records.cases import Case, signature
 from opcov.records.gate import Seen, ShrinkJob
 from opcov.records.modes import MODES
 from opcov.records.run import RunRecord

@@ -15,6 +15,7 @@ from opcov.gate.by_diff.affected_ops import AffectedOp
 from opcov.gate.by_diff.bundled import Kind
 from opcov.gate.by_diff.case_runs import CaseRun, longest_axis
 from opcov.gate.by_diff.corpus import Corpus
+from opcov.gate.by_diff.python_diff import spans_of
 from opcov.gate.conclusion import size_of
 from opcov.records.cases import Case
 from opcov.records.gate import Constants, InventJob, SampleJob, ShrinkJob, Variety, VaryJob
@@ -118,6 +119,8 @@ class Plan:
         self._numbers, self._turns = itertools.count(), Counter[object]()
         self._used = Counter[tuple[object, ...]]()
         self._varied: set[object] = set()
+        # The changed code that no case which was varied has executed.
+        self._unvaried = set(spans_of(op.statements))
         self._push([Batch(tuple(first), Tier.FIRST, len(first))] * bool(first))
         self._push(self._own_batches() if op.keys else self._batches_of_every_op())
 
@@ -186,14 +189,24 @@ class Plan:
         direct = sorted(usable, key=lambda run: run.case.call.op.startswith("torch."))
         wider: list[Variety] = ["arguments", "dtypes", "ranks", "lengths"]
         wider += ["constants"] * has_constants
+        # The quotas may be spent on calls that miss the change, so the first call to execute each
+        # changed statement is varied whatever is left of them.
+        firsts = [run for run in direct if self._is_first_to_execute(run)]
         if not is_seed:
             direct = [run for run in direct if _sort(run) in self.op.constants.dtypes]
+        for variety in (*wider, "values", "gradient"):
+            self._vary(variety, firsts, Tier.VARIED, has_quota=False)
         for variety in wider:
             self._vary(variety, direct, Tier.VARIED)
         if is_seed and (self.op.is_named or not self.op.keys):
             self._vary("autocast", usable, Tier.FIRST if self.op.is_named else Tier.VARIED)
         for variety in wider if self.is_searching else ():
-            self._vary(variety, usable, Tier.SEARCH)
+            self._vary(variety, usable, Tier.SEARCH, has_quota=False)
+
+    def _is_first_to_execute(self, run: CaseRun) -> bool:
+        new = (run.executed & self._unvaried) if not run.case.call.wrt else None
+        self._unvaried -= new or set()
+        return bool(new)
 
     def _lengthen(self, runs: Sequence[CaseRun]) -> None:
         for short, long in zip(runs[::2], runs[1::2], strict=False):
@@ -201,7 +214,9 @@ class Plan:
                 job = VaryJob(long.case, "sizes", self.op.constants, longest)
                 self._push([Batch(job, Tier.VARIED, 8)])
 
-    def _vary(self, variety: Variety, runs: Sequence[CaseRun], tier: Tier) -> None:
+    def _vary(
+        self, variety: Variety, runs: Sequence[CaseRun], tier: Tier, has_quota: bool = True
+    ) -> None:
         taken = Counter[str]()
         for run in runs:
             case, sort = run.case, _sort(run)
@@ -217,10 +232,10 @@ class Plan:
             form = (variety, owner, sort, repr(plain), size, *ranks)
             is_full = self._used[variety, sort, owner] >= quota or 2 * taken[sort] >= quota
             is_full |= self._used[variety, sort] >= quota * _SHARED_OPS
-            if form in self._varied or (is_full and tier != Tier.SEARCH):
+            if form in self._varied or (is_full and has_quota):
                 continue
             self._varied.add(form)
-            self._used.update([(variety, sort, owner), (variety, sort)] * (tier != Tier.SEARCH))
+            self._used.update([(variety, sort, owner), (variety, sort)] * has_quota)
             taken[sort] += 1
             constants = self.op.constants if variety in ("constants", "dtypes") else Constants()
             self._push([Batch(VaryJob(case, variety, constants), tier, _CASES.get(variety, 4))])

@@ -4,7 +4,9 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from opcov.calls.arguments import Unsupported, short_name
+import torch
+
+from opcov.calls.arguments import Unsupported, short_name, tensors_in
 from opcov.records.cases import Case
 from opcov.records.gate import ExamineJob, OverflowJob, Seen, SettingJob
 from opcov.records.jobs import BUDGET, Code, Survey
@@ -14,6 +16,7 @@ from opcov.worker.gate import host
 from opcov.worker.gate.coverage import spans_in, watching
 from opcov.worker.judge.assess import Uncheckable, reference_for
 from opcov.worker.judge.differentiation import gradient_trial
+from opcov.worker.judge.reference import Reference
 from opcov.worker.judge.structure import unequal
 from opcov.worker.judge.tolerance import as_real
 from opcov.worker.judge.verdicts import check_case, check_without_blame, convert_ahead
@@ -69,11 +72,14 @@ def run_overflow(backend: Backend, job: OverflowJob) -> bool:
 
 
 def overflows(case: Case) -> bool:
-    """Whether the CPU leaves the dtype's range, in the result or on the way to it."""
+    """Whether the CPU has no answer: it leaves the dtype's range, or returns stale memory."""
     try:
         reference = reference_for(Trial.of(case))
     except (Uncheckable, Unsupported):
         return False
+    if not reference.exact and _is_huge(reference.trial):
+        # The op has no float64 form to compare with.
+        return not all(each.isfinite().all() for each in reference.expected.values())
     for name, exact in reference.exact.items():
         if is_inexact(exact) and exact.numel():
             own, wide = as_real(reference.expected[name]), as_real(exact)
@@ -82,7 +88,27 @@ def overflows(case: Case) -> bool:
             error, size = ((t.nan_to_num(0, 0, 0)).abs().max() for t in (own - wide, wide))
             if case.hostile == "extreme" and _is_huge(reference.trial) and error > _LOST * size:
                 return True
-    return False
+    return bool(case.hostile) and _depends_on_position(reference)
+
+
+def _depends_on_position(reference: Reference) -> bool:
+    """Given NaN, some elementwise kernels leave their result unset, and return the one before."""
+    trial = reference.trial
+    if reference.rule.comparison != "elementwise" or trial.views or trial.call.wrt:
+        return False
+    if not all(torch.Tag.pointwise in each.op.tags for each in reference.dispatches):
+        return False
+
+    def flipped(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.flip(list(range(tensor.dim())))
+
+    backwards = replace(trial, tensors={slot: flipped(t) for slot, t in trial.tensors.items()})
+    pairs = zip(tensors_in(trial.run()), map(flipped, tensors_in(backwards.run())), strict=True)
+    return any(
+        (a.isnan() != b.isnan()).any() or (abs(a - b) > _LOST * abs(a)).any()
+        for a, b in pairs
+        if is_inexact(a)
+    )
 
 
 def _is_huge(trial: Trial) -> bool:
