@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from opcov.backends.descriptors import describe
 from opcov.records.run import Blocker, Latent, ModelRow
 from opcov.reports import layer_plot, repairs, standing
 from opcov.reports.layout import Defect, Layout
@@ -105,6 +106,11 @@ def _fix_and_repro(layout: Layout, defect: Defect, fault: Blocker | Latent) -> I
         what = "the fix, once it passes the gate, and" if defect.remedy.fix else ""
         command = code(repairs.fix_command(layout, defect))
         yield " ".join(filter(None, (command, "prints a patch with", what, "a regression test.")))
+        if describe(defect.backend).is_python:
+            yield (
+                f"If you write the fix yourself, run {code(repairs.check_command(layout, defect))} "
+                "in the checkout. It exits 0 once the failing calls pass, and the gate does too."
+            )
     yield "#### Repro"
     text = repairs.about_the_repro(defect, found, bool(fault.cases))
     if found and found.repro:

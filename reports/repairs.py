@@ -20,6 +20,12 @@ def fix_command(layout: Layout, defect: Defect) -> str:
     return shlex.join(words)
 
 
+def check_command(layout: Layout, defect: Defect) -> str:
+    """What decides whether the user's own edit is done."""
+    commit = layout.run.backend(defect.backend).commit or "HEAD"
+    return f"{fix_command(layout, defect)} --check {shlex.quote(commit.partition('+')[0])}"
+
+
 def where_to_edit(defect: Defect) -> Iterator[str]:
     """Paragraphs on the place, and on what belongs there."""
     fault, remedy, descriptor = defect.first, defect.remedy, describe(defect.backend)
@@ -89,17 +95,18 @@ def known_cures(remedy: Remedy) -> Iterator[str]:
     """What made the failing calls pass. A detour is a stopgap, and is never called a fix."""
     count, cure = remedy.verified_on, remedy.cure
     calls = "the failing call" if count == 1 else counted(count, "failing call")
+    tried = f"**A candidate fix**, which makes {calls} pass and has not been through the gate:"
     if remedy.fix:
-        yield f"**Verified** on {calls}: {prose(remedy.fix.summary)}."
+        yield f"{tried} {prose(remedy.fix.summary)}."
     elif cure and cure.kind == "twin":
         op = listed(cure.ops)
-        yield f"**Verified** on {calls}: run the out-of-place twin of {op}, and copy the result."
+        yield f"{tried} run the out-of-place twin of {op}, and copy the result."
     elif cure and cure.kind == "decomposition":
         entry = code(f"torch._decomp.decomposition_table[torch.ops.{cure.ops[0]}]")
         parts = f" It comes down to {listed(cure.parts)}." * bool(cure.parts)
-        yield f"**Verified** on {calls}: {entry}.{parts}"
-    if cure and cure.kind == "indexing":
-        yield f"Until it is fixed, `{WORKAROUND}` mends indexing, which makes {calls} pass."
+        yield f"{tried} {entry}.{parts}"
+    if cure and cure.kind == "lowering":
+        yield f"If you cannot patch the backend, `{WORKAROUND}` registers opcov's lowering for you."
     if cure and cure.kind == "detour":
         op = listed(cure.ops)
         yield f"Until it is fixed, `{WORKAROUND}` runs {op} on the CPU, which makes {calls} pass."

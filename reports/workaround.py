@@ -3,22 +3,18 @@
 from collections.abc import Iterator
 from importlib.resources import files
 
+from opcov.backends import lowering_library
 from opcov.backends.descriptors import describe
 from opcov.errors import printable
-from opcov.records.guidance import INDEXING, JAX_GRADIENTS, Cure
+from opcov.records.guidance import JAX_GRADIENTS, Cure
 from opcov.records.modes import MODES
 from opcov.records.run import Ranked
 from opcov.reports.layout import Layout
 
-# For the cures that mend a part of the backend: the file and its function, in the order of calling.
-_MENDS = {
-    INDEXING: ("jax_indexing.py", "mend_indexing"),
-    JAX_GRADIENTS: ("jax_autograd.py", "enable_backward"),
-}
 _TAIL = """
 for kind, name in CURES:
     register({backend}, kind, name)
-{mends}if NOT_CURED:
+{backward}if NOT_CURED:
     warnings.warn("this workaround does not cure " + "; ".join(NOT_CURED), stacklevel=2)
 """
 
@@ -29,7 +25,7 @@ def backend_of(layout: Layout) -> str | None:
 
 
 def _blockers(layout: Layout) -> Iterator[tuple[Ranked, Cure | None]]:
-    """Each with its cure. A converter does not go through what the workaround registers."""
+    """Each with its cure. Not all that the workaround registers reaches a converter."""
     backend = backend_of(layout)
     for row in layout.run.ranking:
         if row.backend == backend and not MODES[row.mode].exports:
@@ -55,7 +51,8 @@ def workaround(layout: Layout) -> str | None:
     if (backend := backend_of(layout)) is None:
         return None
     cures, descriptor = cures_of(layout), describe(backend)
-    entries = {op: (cure.kind, op) for cure in cures for op in cure.ops}
+    shipped = {op for cure in cures if cure.kind == "lowering" for op in cure.ops}
+    entries = {op: (cure.kind, op) for cure in cures for op in cure.ops if op not in shipped}
     not_cured = {
         row.id: printable(f"{row.op}: {row.advice or row.detail}")
         for row, cure in _blockers(layout)
@@ -65,15 +62,16 @@ def workaround(layout: Layout) -> str | None:
         f"{name} = [\n" + "".join(f"    {entry!r},\n" for entry in listed) + "]\n"
         for name, listed in (("CURES", entries.values()), ("NOT_CURED", not_cured.values()))
     ]
-    mends = [mend for cure, mend in _MENDS.items() if cure in cures]
+    trains = JAX_GRADIENTS in cures
     helpers = (
         files("opcov.backends").joinpath(file).read_text(encoding="utf-8")
-        for file in (descriptor.stand_ins, *(file for file, _ in mends))
+        for file in (descriptor.stand_ins, *["jax_autograd.py"] * trains)
     )
+    lowerings = [lowering_library.as_module(shipped)] if shipped else []
     # A backend may register its nms only if torchvision came first, and the cure needs the op too.
     needs_vision = any(op.startswith("torchvision.") for op in entries)
     modules = ("warnings", *["torchvision"] * needs_vision, descriptor.name)
     imports = "".join(f"import {module}\n" for module in modules)
-    calls = "".join(f"{function}({descriptor.name})\n" for _, function in mends)
-    tail = _TAIL.format(backend=descriptor.name, mends=calls)
-    return "\n".join((*helpers, imports, *tables)) + tail
+    backward = f"enable_backward({descriptor.name})\n" * trains
+    tail = _TAIL.format(backend=descriptor.name, backward=backward)
+    return "\n".join((*helpers, imports, *lowerings, *tables)) + tail

@@ -11,7 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcov.backends.base import Adapter
+from opcov.checking.bench import bench
 from opcov.records.backends import Settings
+from opcov.records.options import Scope
+from opcov.runtime.environments import resolve_backend
+from opcov.runtime.resources import Resources
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.recording.eager import record_eager
 from opcov.worker.backend import Backend
@@ -102,3 +106,11 @@ def cpu_backend(**replacements):
 def verdict_of(function, *args, **replacements):
     """The verdict for the last call that `function` makes."""
     return check_case(cpu_backend(**replacements), cases_of(function, *args)[-1])
+
+
+def in_a_worker(cases, settings, backend="torchax"):
+    """The verdicts of a real backend, in the order of the cases."""
+    scope, resources = Scope(settings=settings), Resources(cache=False)
+    with bench([resolve_backend(backend)], scope, resources) as started:
+        found = started.checkers[0].verdicts(cases)
+    return [found[case.id] for case in cases]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -332,6 +332,21 @@ class Adapter:
         owned = list(filter(self.owns, leaves))
         copies = iter(self.download(owned) if owned else ())
         return tree_map_only(torch.Tensor, lambda t: next(copies) if self.owns(t) else t, value)
+
+
+@contextlib.contextmanager
+def restoring_members(classes: Iterable[type]) -> Iterator[None]:
+    """Undo what is set on these classes, or deleted from them, meanwhile."""
+    before = {kind: dict(vars(kind)) for kind in classes}
+    try:
+        yield
+    finally:
+        for kind, members in before.items():
+            for name in vars(kind).keys() - members.keys():
+                delattr(kind, name)
+            for name, member in members.items():
+                if name not in vars(kind) or vars(kind)[name] is not member:
+                    setattr(kind, name, member)
 
 
 class _Substitute(TorchDispatchMode):

@@ -1,8 +1,8 @@
 """Stand-ins for broken lowerings. This heads workaround.py, so it imports no opcov.
 
-Import workaround.py before running a model. Each entry of its CURES made a blocker's failing calls
-pass. A detour copies tensors to the CPU and back, so it is slow and does not work under jax.jit.
-NOT_CURED lists what still fails.
+Import workaround.py before running a model. Its lowerings, and each entry of its CURES, made a
+blocker's failing calls pass. A detour copies tensors to the CPU and back, so it is slow and does
+not work under jax.jit. NOT_CURED lists what still fails.
 """
 
 import copy

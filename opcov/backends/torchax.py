@@ -7,16 +7,25 @@ import inspect
 import re
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import jax
 import torch
 from torch.utils._pytree import tree_map
 
-from opcov.backends import cures, fingerprint, jax_autograd, jax_indexing, jax_speed, jax_transforms
-from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall
+from opcov.backends import (
+    cures,
+    fingerprint,
+    jax_autograd,
+    jax_speed,
+    jax_transforms,
+    lowering_library,
+)
+from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall, restoring_members
 from opcov.backends.descriptors import describe
 from opcov.backends.jax_programs import program_of
 from opcov.backends.reach import Reach
@@ -43,7 +52,7 @@ _TABLES = ("_decomps", "_ops")
 
 class Torchax(Adapter):
     import_name = "torchax"
-    cure_kinds: tuple[str, ...] = ("twin", "decomposition", "detour", "indexing", "backward")
+    cure_kinds: tuple[str, ...] = ("lowering", "twin", "decomposition", "detour", "backward")
     compiles_closures = True
     export_route: str | None = "exported_program_to_jax"
     shows_lookups = True
@@ -120,20 +129,20 @@ class Torchax(Adapter):
         return Code(core, whole, entries, self._source.anchors, self._source.core_by_file())
 
     def outline(self, root: str, modules: Collection[str]) -> Outline:
-        methods = {
-            key: method
-            for name, method in vars(self._tensor_class).items()
-            if inspect.isfunction(method) and _is_operation(key := f"torch.Tensor.{name}")
-        }
-        reach = Reach(root, modules, (self.env, type(self.env).load_ops), methods.values())
-        found: dict[str, tuple[Any, dict[str, bool]]] = {k: (m, {}) for k, m in methods.items()}
+        methods = defaultdict(list)
+        for name, method in (pair for kind in self.tensor_classes() for pair in vars(kind).items()):
+            if inspect.isfunction(method) and _is_operation(key := f"torch.Tensor.{name}"):
+                methods[key].append(method)
+        apart = [method for own in methods.values() for method in own]
+        reach = Reach(root, modules, (self.env, type(self.env).load_ops), apart)
+        found: dict[str, tuple[Any, dict[str, bool]]] = {k: (m[0], {}) for k, m in methods.items()}
         for name in _TABLES:
             for key, operator in getattr(self.env, name, {}).items():
                 found[_key_name(key)] = (operator.func.__wrapped__, _flags(operator))
         entries = {}
         for key, (function, flags) in found.items():
             own = self._describe(key, function)
-            digest, lines, names = reach.of((function, flags))
+            digest, lines, names = reach.of((function, flags, methods[key]))
             in_torch = not flags.get("is_jax_function", True)
             entries[key] = Entry(own.op, own.source, digest, lines, names if in_torch else ())
         digest, lines, _ = reach.of((type(self.env), self._tensor_class, self.env.config))
@@ -350,27 +359,27 @@ class Torchax(Adapter):
 
     @contextlib.contextmanager
     def curing(self, cure: Cure) -> Iterator[None]:
-        ops, kinds = _Watched(self.env._ops, self._note_lookup), self.tensor_classes()
-        before = {kind: dict(vars(kind)) for kind in (*kinds, type(self.env._function_mode))}
+        ops, registry = _Watched(self.env._ops, self._note_lookup), self.package.ops.ops_registry
         try:
-            self._register(cure)
-            yield
+            with (
+                restoring_members((*self.tensor_classes(), type(self.env._function_mode))),
+                mock.patch.dict(registry.all_aten_ops),
+                mock.patch.dict(registry.all_torch_functions),
+            ):
+                self._register(cure)
+                yield
         finally:
             self.env._ops = ops
-            for kind, methods in before.items():
-                for name, method in list(vars(kind).items()):
-                    if name not in methods:
-                        delattr(kind, name)
-                    elif method is not methods[name]:
-                        setattr(kind, name, methods[name])
 
     def _register(self, cure: Cure) -> None:
-        if cure.kind == "indexing":
-            jax_indexing.mend_indexing(self.package)
+        if cure.kind == "lowering":
+            source = lowering_library.as_module(cure.ops)
+            exec(compile(source, "workaround.py", "exec"), {"__name__": "workaround"})
         elif cure.kind == "backward":
             jax_autograd.enable_backward(self.package)
-        for op in cure.ops:
-            cures.register(self.package, cure.kind, op)
+        else:
+            for op in cure.ops:
+                cures.register(self.package, cure.kind, op)
 
     def tensor_classes(self) -> list[type]:
         view = getattr(sys.modules.get(f"{self.import_name}.view"), "View", None)

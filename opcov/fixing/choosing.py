@@ -4,6 +4,7 @@ import contextlib
 import difflib
 from collections.abc import Iterator
 
+from opcov.backends.descriptors import describe
 from opcov.checking.checker import cases_of
 from opcov.checking.selection import as_checked, matches
 from opcov.errors import OpcovError, suggestion
@@ -17,14 +18,35 @@ _NEAREST = 3
 _MODELS = 8
 
 
-def defects_named(layout: Layout, name: str, backend: str | None) -> list[Defect]:
-    """Those that go by this name, with the one to fix first."""
+def _require_backend(layout: Layout, backend: str | None) -> None:
     backends = [info.name for info in layout.run.backends]
     if backend is not None and backend not in backends:
         hint = suggestion(backend, backends)
         raise OpcovError(
             f"This run has no backend {backend!r}.{hint} It has {', '.join(backends)}."
         )
+
+
+def backend_to_patch(layout: Layout, backend: str | None) -> str:
+    """The one that was named, or else the run's first for which opcov writes fixes."""
+    _require_backend(layout, backend)
+    names = (info.name for info in layout.run.backends)
+    return backend or min(names, key=lambda name: not describe(name).patcher)
+
+
+def require_patchable(defect: Defect) -> None:
+    fault = defect.first
+    if not defect.is_patchable:
+        place = f" at {fault.source}" if fault.kind == "program" and fault.source else ""
+        raise OpcovError(
+            f"No patch to the backend can fix {fault.op}. Change the model{place}: "
+            f"{fault.advice or fault.detail}"
+        )
+
+
+def defects_named(layout: Layout, name: str, backend: str | None) -> list[Defect]:
+    """Those that go by this name, with the one to fix first."""
+    _require_backend(layout, backend)
     defects = [each for each in layout.defects.values() if backend in (None, each.backend)]
     defects.sort(key=lambda defect: not defect.is_patchable)
     name = name.strip().removeprefix("torch.ops.")

@@ -1,13 +1,14 @@
 """Fitting a diff to files whose lines end in CRLF, as they do under git's `core.autocrlf`."""
 
 import re
-from pathlib import Path
+
+from opcov.gate.by_diff.checkout import Tree
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 
 
-def fitted(diff: str, root: Path) -> str:
-    """Each line ends as it does in its file under `root`, and a new one as the line before it.
+def fitted(diff: str, tree: Tree) -> str:
+    """Each line ends as it does in its file of the tree, and a new one as the line before it.
 
     `git apply` takes such a diff whether git or an editor wrote the endings.
     """
@@ -21,7 +22,7 @@ def fitted(diff: str, root: Path) -> str:
         elif hunk := _HUNK.match(line):
             at, old_left, new_left = int(hunk[1]) - 1, int(hunk[2] or 1), int(hunk[3] or 1)
         elif line.startswith("--- a/"):
-            content = (root / line.removeprefix("--- a/")).read_bytes()
+            content = tree[line.removeprefix("--- a/")]
             is_crlf = [each.endswith(b"\r") for each in content.split(b"\n")]
         result.append(line)
     return "\n".join(result)

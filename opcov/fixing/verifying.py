@@ -1,165 +1,236 @@
-"""Looking for a fix, and offering it only once its cases, its test and the gate all pass."""
+"""Offering a patch only once its cases, its tests and the gate all pass."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opcov.backends.descriptors import describe
+from opcov.cache.store import Store
+from opcov.cache.verdicts import Cache
 from opcov.checking.bench import bench
 from opcov.checking.checker import BackendChecker
+from opcov.checking.explaining import Guidance, gather
 from opcov.errors import OpcovError
-from opcov.fixing.choosing import failing_cases
+from opcov.fixing.choosing import failing_cases, require_patchable
+from opcov.fixing.gate_blame import at_fault
 from opcov.fixing.line_endings import fitted
-from opcov.fixing.scratch import Scratch, scratch_copy
-from opcov.gate.by_diff.change import change_of
-from opcov.gate.by_diff.checkout import Repository
+from opcov.fixing.searching import Attempt, Search, by_cause, first_uncured, to_cure
+from opcov.gate.by_diff.checkout import read_tree
+from opcov.gate.by_diff.credit import LastRun
 from opcov.gate.by_diff.run import ByDiff
-from opcov.gate.by_diff.session import Session, session
+from opcov.gate.by_diff.session import session
 from opcov.gate.result import GateResult
 from opcov.records.cases import Case
-from opcov.records.guidance import Fix, FixJob, ReproJob
+from opcov.records.guidance import FixJob, ReproJob
 from opcov.records.run import Explained
-from opcov.records.verdicts import Lowering
-from opcov.reports import gate as gate_report
+from opcov.records.verdicts import Lowering, Verdict
 from opcov.reports import patches
 from opcov.reports.layout import Defect, Layout
-from opcov.reports.markdown import counted
+from opcov.reports.patches import Offer
 from opcov.runtime.environments import BackendSpec, resolve_backend
 from opcov.runtime.resources import Resources
 
-# Each costs a run of the gate.
+# How many fixes of one blocker are put through the gate, which takes a minute or two for each.
 _ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Offer:
-    patch: str
-    is_verified: bool
+Cases = Mapping[str, Sequence[Case]]
 
 
 @dataclass(frozen=True)
 class Fixer:
     layout: Layout
-    defect: Defect
+    # The run's name for it.
+    backend: str
     resources: Resources
     # Told of each step, in a sentence.
     tell: Callable[[str], None]
 
-    def offer(self) -> Offer:
-        defect, fault = self.defect, self.defect.first
-        if not defect.is_patchable:
-            place = f" at {fault.source}" if fault.kind == "program" and fault.source else ""
+    def fix_one(self, defect: Defect) -> Offer:
+        """With no verified fix, the offer is the blocker's failing test."""
+        require_patchable(defect)
+        if not describe(self.backend).patcher:
+            return self._test_alone(self._explained_in_place(defect), {})
+        is_unshown = self._shipped_for(defect) is not None
+        stored: Cases = {defect.id: () if is_unshown else failing_cases(self.layout, defect)}
+        with self._searching([defect], stored) as search:
+            before = search.unpatched()
+            cases = stored if is_unshown else _still_failing(stored, before.verdicts)
+            if not cases:
+                raise OpcovError(
+                    f"{defect.first.op} no longer fails as it did in this run. Check again."
+                )
+            search.cases = {case.id: case for case in cases[defect.id]}
+            (defect,) = self._explained(search, [defect], cases, before, with_remedies=True)
+            attempt = before
+            for _ in range(_ATTEMPTS):
+                attempt = search.extended(attempt)
+                if defect.id not in attempt.candidates:
+                    break
+                if not (reasons := self._objections(search, attempt, [defect], cases)):
+                    return self._offer(search, attempt, [defect], cases)
+                attempt = search.without(attempt, reasons)
+            return self._test_alone(defect, search.refused)
+
+    def fix_all(self) -> Offer:
+        """One patch. A fix that keeps it from passing is left out, and the gate runs again."""
+        if not describe(self.backend).patcher:
             raise OpcovError(
-                f"No patch to the backend can fix {fault.op}. Change the model{place}: "
-                f"{fault.advice or fault.detail}"
+                f"opcov writes no fixes for {self.backend}. `opcov fix OP` gives a blocker's test."
             )
-        if not describe(defect.backend).patcher:
-            if not defect.explanations:
-                with self._checker() as checker:
-                    defect, _, _ = self._examined(checker)
-            return self._test_alone(defect, ())
-        package = Path(self.layout.run.backend(defect.backend).folder)
-        if package.name != describe(defect.backend).name or not package.is_dir():
-            with self._checker() as checker:
-                package = Path(checker.describe().folder)
-        self.tell(f"Looking for a fix for {fault.op} in a copy of {package}.")
-        terms = (self.layout.run.options.settings, self.resources)
-        with scratch_copy(package) as scratch, session(self._spec(), None, *terms) as gating:
-            return self._search(scratch, gating)
+        defects = [d for d in self.layout.defects.values() if d.backend == self.backend]
+        defects, stored = [d for d in defects if d.is_patchable], dict[str, Sequence[Case]]()
+        for defect in defects:
+            with contextlib.suppress(OpcovError):
+                stored[defect.id] = failing_cases(self.layout, defect)
+        with self._searching(defects, stored) as search:
+            before = search.unpatched()
+            cases = _still_failing(stored, before.verdicts)
+            attempt = search.extended(before)
+            # One test for each is enough here, and finding more would take minutes.
+            first = {key: own[:1] for key, own in cases.items() if key in attempt.candidates}
+            defects = self._explained(search, defects, first, before, with_remedies=False)
+            while attempt.candidates:
+                if not (reasons := self._objections(search, attempt, defects, cases)):
+                    break
+                attempt = search.without(attempt, reasons)
+            return self._offer(search, attempt, defects, cases)
 
-    def _search(self, scratch: Scratch, gating: Session) -> Offer:
-        with self._checker(scratch) as checker:
-            defect, cases, lowerings = self._examined(checker)
-        fix, tried, notes = defect.remedy.fix, list[Fix](), list[str]()
-        while fix:
-            self.tell(f"Verifying this: {fix.summary}.")
-            edit = replace(fix, diff=fitted(fix.diff, scratch.root))
-            with scratch.patched(patches.patch(self.layout, defect, edit)):
-                problem = self._uncured(scratch, defect, cases) or self._refused(scratch, gating)
-            if problem is None:
-                note = f"It cures {counted(len(cases), 'failing call')}, and passes the gate."
-                return Offer(patches.patch(self.layout, defect, edit, [note]), is_verified=True)
-            tried.append(fix)
-            notes.append(f"Tried and left out: {fix.summary}. {problem}")
-            self.tell(problem)
-            if len(tried) == _ATTEMPTS:
-                break
-            with self._checker(scratch) as checker:
-                (done,) = checker.run([[FixJob(cases, lowerings, tuple(tried))]])
-            fix = done.result if isinstance(done.result, Fix) else None
-        return self._test_alone(defect, notes)
+    def _objections(
+        self, search: Search, attempt: Attempt, defects: Sequence[Defect], cases: Cases
+    ) -> dict[str, str]:
+        """By blocker id, why its fix is not verified. A gate that is inconclusive verifies none."""
+        own = [defect for defect in defects if defect.id in attempt.candidates]
+        uncured = {d.id: first_uncured(cases.get(d.id, ()), attempt.verdicts) for d in own}
+        reasons = {key: f"With it, {why}" for key, why in uncured.items() if why}
+        reasons = reasons or dict.fromkeys(
+            self._failing_tests(search, attempt, own), "Its regression test does not pass."
+        )
+        if not reasons:
+            summaries = dict.fromkeys(each.fix.summary for each in attempt.candidates.values())
+            what = f"{len(summaries)} fixes" if len(summaries) > 1 else "this fix"
+            self.tell(f"Putting {what} through the gate: {'; '.join(summaries)}.")
+            first = LastRun({defect.first.op: list(cases.get(defect.id, ())) for defect in own})
+            gate = ByDiff(search.session, attempt.change, repros=False, credits=False)
+            replace(gate, last_run=first).compare(result := GateResult())
+            reasons = {} if result.answer == "passed" else at_fault(attempt, result)
+        for key, why in reasons.items():
+            self.tell(f"Left out: {attempt.candidates[key].fix.summary}. {why}")
+        return reasons
 
-    def _test_alone(self, defect: Defect, notes: Sequence[str]) -> Offer:
+    def _failing_tests(
+        self, search: Search, attempt: Attempt, defects: Sequence[Defect]
+    ) -> list[str]:
+        jobs = [
+            ReproJob(test.replace("unittest.main()", "unittest.main(argv=['test'])"), (d.id, ""))
+            for d in defects
+            if (test := patches.regression_test(self.layout, d))
+        ]
+        with search.build(attempt.change) as build:
+            return [done.job.key[0] for done in build.run([job] for job in jobs) if done.result]
+
+    def _offer(
+        self, search: Search, attempt: Attempt, defects: Sequence[Defect], cases: Cases
+    ) -> Offer:
+        def is_cured(defect: Defect) -> bool:
+            if cases.get(defect.id):
+                return first_uncured(cases[defect.id], attempt.verdicts) is None
+            return defect.id in attempt.candidates
+
+        cured = tuple(filter(is_cured, defects))
+        return Offer(
+            cured,
+            # Of the others, those that the backend has since fixed need no word.
+            tuple(d for d in defects if d not in cured and (d.id in cases or not _has_cases(d))),
+            tuple(dict.fromkeys(each.fix.summary for each in attempt.candidates.values())),
+            fitted(attempt.diff, search.tree),
+            sum(len(cases.get(defect.id, ())) for defect in cured),
+            dict(search.refused),
+            is_verified=bool(attempt.diff),
+        )
+
+    def _test_alone(self, defect: Defect, refused: Mapping[str, str]) -> Offer:
         if patches.regression_test(self.layout, defect) is None:
             why = defect.example.obstacle if defect.example else "no call shows it"
             raise OpcovError(
                 f"There is neither a fix nor a test for {defect.first.op}, because {why}. "
                 "See the model's guide."
             )
-        return Offer(patches.patch(self.layout, defect, None, notes), is_verified=False)
+        return Offer(unfixed=(defect,), refused=dict(refused))
 
-    def _examined(
-        self, checker: BackendChecker
-    ) -> tuple[Defect, tuple[Case, ...], tuple[Lowering, ...]]:
-        """The defect as the backend has it now, with its cases. No code in the run is ever run."""
-        key, stored = self.defect.id, failing_cases(self.layout, self.defect)
-        verdicts = checker.verdicts(stored)
-        own = {c: [x for x in v.causes if x.lowering.id == key] for c, v in verdicts.items()}
-        failing = [case for case in stored if own[case.id]]
-        if not failing:
-            raise OpcovError(
-                f"{self.defect.first.op} no longer fails as it did in this run. Check again."
-            )
-        # No one fix can pass a case that has two causes.
-        cases = [case for case in failing if len(verdicts[case.id].causes) == 1] or failing
-        guidance = checker.guidance({case.id: case for case in cases}, verdicts)
-        explanations = tuple(
-            Explained(case=case, **vars(found))
-            for (blocker, case), found in sorted(guidance.explanations.items())
-            if blocker == key
-        )
-        lowerings = tuple(dict.fromkeys(own[case.id][0].lowering for case in cases))
-        defect = replace(self.defect, remedy=guidance.remedies[key], explanations=explanations)
-        return defect, tuple(cases), lowerings
+    def _explained(
+        self,
+        search: Search,
+        defects: Sequence[Defect],
+        cases: Cases,
+        before: Attempt,
+        with_remedies: bool,
+    ) -> list[Defect]:
+        """With tests that are written afresh. No code in a stored run is ever run."""
+        by_id = {case.id: case for own in cases.values() for case in own}
+        with search.build(before.change) as build:
+            terms = (before.verdicts, Cache(Store(), None), with_remedies)
+            guidance = gather(build, "tests", by_id, *terms)
+        return [_with_guidance(defect, guidance) for defect in defects]
 
-    def _uncured(self, scratch: Scratch, defect: Defect, cases: Sequence[Case]) -> str | None:
-        with self._checker(scratch) as checker:
-            verdicts = checker.verdicts(cases)
-            for case in cases:
-                if (verdict := verdicts[case.id]).outcome not in ("ok", "imprecise"):
-                    return f"With it, {case.summary} is {verdict.outcome}: {verdict.detail}"
-            if test := patches.regression_test(self.layout, defect):
-                script = test.replace("unittest.main()", "unittest.main(argv=['test'])")
-                (done,) = checker.run([[ReproJob(script, ("", ""))]], single_use=True)
-                return None if done.result == 0 else "Its regression test does not pass."
-        return None
+    def _explained_in_place(self, defect: Defect) -> Defect:
+        """For a backend that opcov cannot patch, a stored test is only printed."""
+        if defect.explanations:
+            return defect
+        cases = {case.id: case for case in failing_cases(self.layout, defect)}
+        with self._checker() as checker:
+            return _with_guidance(defect, checker.guidance(cases, checker.verdicts(cases.values())))
 
-    def _refused(self, scratch: Scratch, gating: Session) -> str | None:
-        """A patch that the gate could not test to the end is not verified."""
-        repository, result = Repository(scratch.root.resolve()), GateResult()
-        change = change_of(repository, repository.top / gating.spec.name, "HEAD", is_python=True)
-        try:
-            ByDiff(gating, change, repros=False, credits=False).compare(result)
-        except OpcovError as error:
-            return f"The gate did not run: {error}"
-        return None if result.answer == "passed" else gate_report.in_brief(result)
-
-    def _spec(self) -> BackendSpec:
-        """With the run's interpreter, where this machine has that."""
-        info = self.layout.run.backend(self.defect.backend)
-        name = info.name.partition("@")[0]
-        spec = resolve_backend(f"{name}@{info.python}" if Path(info.python).is_file() else name)
-        return replace(spec, label=name)
+    def _shipped_for(self, defect: Defect) -> FixJob | None:
+        """What to try for a fault that only a running model met."""
+        fault = defect.first
+        cure = describe(self.backend).cure_of(None, fault.source)
+        if cure is None or _has_cases(defect):
+            return None
+        return FixJob((), (Lowering(fault.id, fault.op, fault.source, fault.kind),), (), cure.ops)
 
     @contextlib.contextmanager
-    def _checker(self, scratch: Scratch | None = None) -> Iterator[BackendChecker]:
-        with bench([self._spec()], self.layout.run.options, self.resources) as started:
-            (checker,) = started.checkers
-            folder = Path(checker.describe().folder)
-            if scratch and not folder.resolve().is_relative_to(scratch.root.resolve()):
-                raise OpcovError(
-                    f"An import hook leads to {folder} and not to the copy, so no patch can be "
-                    "verified. Put the backend on PYTHONPATH instead."
-                )
-            yield checker
+    def _searching(self, defects: Sequence[Defect], stored: Cases) -> Iterator[Search]:
+        package = Path(self.layout.run.backend(self.backend).folder)
+        if package.name != describe(self.backend).name or not package.is_dir():
+            with self._checker() as checker:
+                package = Path(checker.describe().folder)
+        self.tell(f"Looking for fixes in a copy of {package}.")
+        settings = replace(self.layout.run.options.settings, cures=())
+        cases = {case.id: case for own in stored.values() for case in own}
+        unshown = {defect.id: job for defect in defects if (job := self._shipped_for(defect))}
+        with session(spec_of(self.layout, self.backend), None, settings, self.resources) as gating:
+            yield Search(gating, read_tree(package.parent, [package.name]), cases, unshown)
+
+    @contextlib.contextmanager
+    def _checker(self) -> Iterator[BackendChecker]:
+        spec = spec_of(self.layout, self.backend)
+        with bench([spec], self.layout.run.options, self.resources) as started:
+            yield started.checkers[0]
+
+
+def spec_of(layout: Layout, backend: str) -> BackendSpec:
+    """With the run's interpreter, where this machine has that."""
+    info = layout.run.backend(backend)
+    name = info.name.partition("@")[0]
+    spec = resolve_backend(f"{name}@{info.python}" if Path(info.python).is_file() else name)
+    return replace(spec, label=name)
+
+
+def _still_failing(stored: Cases, verdicts: Mapping[str, Verdict]) -> dict[str, Sequence[Case]]:
+    """For each blocker that the backend has yet, the cases that its fix must make pass."""
+    failing = {key: by_cause(cases, verdicts).get(key) for key, cases in stored.items()}
+    return {k: to_cure([c for c, _ in own], verdicts) for k, own in failing.items() if own}
+
+
+def _has_cases(defect: Defect) -> bool:
+    return bool(defect.remedy.cases or defect.explanations)
+
+
+def _with_guidance(defect: Defect, guidance: Guidance) -> Defect:
+    explanations = tuple(
+        Explained(case=case, **vars(found))
+        for (blocker, case), found in sorted(guidance.explanations.items())
+        if blocker == defect.id
+    )
+    remedy = guidance.remedies.get(defect.id, defect.remedy)
+    return replace(defect, remedy=remedy, explanations=explanations)

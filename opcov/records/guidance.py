@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opcov.records.cases import Case
-from opcov.records.verdicts import Cause, Lowering
+from opcov.records.verdicts import Cause, Lowering, Outcome
 
 
 @dataclass(frozen=True)
@@ -12,15 +12,19 @@ class Cure:
     """Something to register in place of an op's lowering."""
 
     # `twin` runs an in-place op's out-of-place form, and `detour` runs the op on the CPU.
-    # `indexing` and `backward` mend those parts of the backend, for every op.
-    kind: Literal["decomposition", "twin", "detour", "indexing", "backward"]
-    # What it is registered for. Only a detour has more than one.
+    # `lowering` is from opcov's own library. `backward` mends `backward()`, for every op.
+    kind: Literal["lowering", "decomposition", "twin", "detour", "backward"]
+    # What it is registered for.
     ops: tuple[str, ...]
     # The ops that it comes down to on the backend.
     parts: tuple[str, ...] = ()
 
 
-INDEXING, JAX_GRADIENTS = Cure("indexing", ()), Cure("backward", ())
+JAX_GRADIENTS = Cure("backward", ())
+# What a fault of torchax's views calls for, where no single call shows it.
+INDEXING = Cure(
+    "lowering", tuple(f"torch.Tensor.{n}" for n in ("__getitem__", "__setitem__", "tolist"))
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,28 @@ class Breakage:
     calls: tuple[str, ...]
     # The positions of the arguments that models keep on the CPU.
     host_positions: tuple[int, ...]
+    # The sets of ops in opcov's own library of lowerings that may be the cure.
+    shipped: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class FixTarget:
+    """What an edit is aimed at, by names that still hold after other edits to the source."""
+
+    overloads: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()
+    host_positions: tuple[int, ...] = ()
+    methods: tuple[str, ...] = ()
+    shipped: tuple[tuple[str, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One of the edits that are proposed for a target, so that it can be made again."""
+
+    target: FixTarget
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -53,6 +79,23 @@ class Fix:
     # What it does, as Markdown.
     summary: str
     diff: str
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A fix with the edits that it is made of, for combining it with others."""
+
+    fix: Fix
+    edits: tuple[Edit, ...]
+
+
+@dataclass(frozen=True)
+class Combined:
+    """Several fixes as one change to the backend."""
+
+    diff: str
+    # The new text of each file that changed, by its path in the diff.
+    texts: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -88,6 +131,8 @@ class Explanation:
     observed: str | None = None
     # The trivial stand-ins that pass the test, since on every input that was tried they are right.
     fooled_by: tuple[str, ...] = ()
+    # How its case fails. One blocker may raise for some calls, and be silently wrong for others.
+    verdict: Outcome | None = None
 
 
 @dataclass(frozen=True)
@@ -122,6 +167,8 @@ class ReproJob:
     handler = "opcov.worker.explain.repros:run_repro"
     script: str
     key: tuple[str, str]
+    # The fault is a wrong result, so the script must fail in a comparison, and not by an error.
+    is_silent: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,9 +182,18 @@ class RemedyJob:
 
 @dataclass(frozen=True)
 class FixJob:
-    """Asks for another fix than these."""
+    """Asks for an edit under which the cases pass."""
 
     handler = "opcov.worker.explain.remedies:find_fix"
     cases: tuple[Case, ...]
     lowerings: tuple[Lowering, ...]
-    refused: tuple[Fix, ...] = ()
+    # The summaries of the fixes that the gate did not pass.
+    refused: tuple[str, ...] = ()
+    # For a fault that no single call shows, the ops of opcov's library that should cure it.
+    shipped: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CombineJob:
+    handler = "opcov.worker.explain.remedies:combine_fixes"
+    edits: tuple[Edit, ...]

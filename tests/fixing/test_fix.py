@@ -15,13 +15,14 @@ from opcov import OpcovError, Run
 from opcov.fixing.choosing import defects_named, failing_cases
 from opcov.fixing.line_endings import fitted
 from opcov.formats.runfile import read_run
+from opcov.gate.by_diff.checkout import read_tree
 from opcov.records.cases import Call
 from opcov.reports.layout import Layout
-from opcov.worker.explain.variations import resized
+from opcov.worker.explain.variations import resized, shrunk
 from opcov.worker.trial import Trial
 
 BODY = """\
-pooled = F.adaptive_max_pool2d(x[None], (2, 2))
+pooled = torch.special.airy_ai(x)
 triple = x.mul(3)
 whole = triple - triple.type_as(pooled.long())
 rows = x.mul(2)[torch.tensor([2, 0])]
@@ -34,17 +35,16 @@ import sys, unittest, jax.numpy as jnp, torch, torchax
 env = torchax.default_env()
 def passes():
     tests = unittest.defaultTestLoader.discover("test")
-    assert tests.countTestCases() == 1
+    assert tests.countTestCases() > 1
     return unittest.TextTestRunner().run(tests).wasSuccessful()
-def right(x, size):
+def right(x):
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        pooled = torch.ops.aten.adaptive_max_pool2d(env.j2t_copy(x), size)
-    return tuple(jnp.asarray(each.numpy()) for each in pooled)
-stubs = [lambda x, size: (x, jnp.zeros(x.shape, int))]
-stubs += [lambda x, size: tuple(map(jnp.zeros_like, right(x, size)))]
+        return jnp.asarray(torch.special.airy_ai(env.j2t_copy(x)).numpy())
+# The last is right near zero, as a short series would be.
+stubs = [lambda x: x, jnp.zeros_like, lambda x: right(x.clip(-2, 2))]
 results = [passes()]
 for lowering in (*stubs, right):
-    op = torch.ops.aten.adaptive_max_pool2d.default
+    op = torch.ops.aten.special_airy_ai.default
     env._ops[op] = torchax.ops.ops_registry.Operator(op, lowering, True, False, False, False)
     results.append(passes())
 print(results)
@@ -81,14 +81,14 @@ def test_a_verified_patch_holds_the_fix_and_a_test(run, torchax_checkout):
 
 
 def test_without_a_fix_the_patch_holds_a_test_that_no_stub_passes(run, torchax_checkout):
-    done = opcov("fix", "F.adaptive_max_pool2d", "--run", run["folder"])
+    done = opcov("fix", "torch.special.airy_ai", "--run", run["folder"])
     assert done.returncode == 1, done.stderr
-    for wanted in ("aten::adaptive_max_pool2d(Tensor self", "torchax/ops/jaten.py"):
+    for wanted in ("aten::special_airy_ai(Tensor x", "torchax/ops/jaten.py"):
         assert wanted in done.stdout
     assert done.stdout.count("diff --git") == 1
     apply(done.stdout, torchax_checkout)
     printed = subprocess.check_output([sys.executable, "-c", WITH_STUBS], cwd=torchax_checkout)
-    assert printed.decode().strip() == "[False, False, False, True]"
+    assert printed.decode().strip() == "[False, False, False, False, True]"
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_without_a_fix_the_patch_holds_a_test_that_no_stub_passes(run, torchax_c
     [
         ("aten.full_like", "layout=None"),
         ("aten.type_as", "-  def type_as(self, other):"),
-        ("aten.index", "self._env.to_xla(t)"),
+        ("aten.index", "+def _index_parts("),
     ],
 )
 def test_kinds_of_fix(layout, torchax_checkout, op, edit):
@@ -130,6 +130,9 @@ def test_an_op_goes_by_any_of_its_names(layout, name):
     ("arguments", "message"),
     [
         (["aten.erfc"], "is not a blocker in this run. The nearest: aten.erfc_, "),
+        ([], "Name one blocker"),
+        (["erfc_", "--all"], "Name one blocker"),
+        (["--all", "--check", "HEAD"], "Leave out --all"),
         (["erfc_", "--backend", "torch_xla"], "It has torchax."),
     ],
 )
@@ -156,6 +159,13 @@ def test_a_shrunk_case_keeps_its_offsets_in_range():
     assert resized(trial, [(1, 2)], 4).tensors[2].tolist() == [0, 0, 9, 24]
 
 
+def test_a_shrunk_case_keeps_its_lengths_and_indices_in_range():
+    call = Call("torch._pack_padded_sequence", [{"tensor": 0}, {"tensor": 1}, False])
+    for lengths, wanted in (([16, 9], [2, 2]), ([14, 9], [1, 1])):
+        trial = Trial(call, {0: torch.ones(16, 2, 5), 1: torch.tensor(lengths)})
+        assert shrunk(trial, [(0, 0)], 2).tensors[1].tolist() == wanted
+
+
 @pytest.mark.long
 def test_the_test_of_a_random_op_passes_once_it_is_fixed(tmp_path):
     model = write_model(tmp_path, "draws", "return torch.empty_like(x).exponential_(2)")
@@ -175,7 +185,9 @@ def with_crlf(checkout):
 @pytest.mark.parametrize("autocrlf", ["true", "false"])
 def test_a_diff_is_fitted_to_files_with_crlf(layout, torchax_checkout, autocrlf):
     checkout = with_crlf(torchax_checkout)
-    diff = fitted(layout.by_op["torchax", "aten.full_like"].remedy.fix.diff, checkout)
+    diff = fitted(
+        layout.by_op["torchax", "aten.full_like"].remedy.fix.diff, read_tree(checkout, ["torchax"])
+    )
     command = ["git", "-c", f"core.autocrlf={autocrlf}", "apply", "--whitespace=error"]
     subprocess.run(command, input=diff.encode(), cwd=checkout, check=True)
     edited = (checkout / re.search(r"^--- a/(.*)", diff, re.MULTILINE)[1]).read_bytes()

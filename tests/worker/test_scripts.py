@@ -133,7 +133,7 @@ def test_faults_of_indexing_are_blamed_there_and_the_workaround_ports_the_script
         "torchax/view.py:View.__setitem__": ["torch.Tensor.__setitem__"],
         "torchax/view.py:NarrowInfo.transform_tensor": ["torch.Tensor.__eq__", "torch.cat"],
     }
-    assert row["way_out"] == {"changes": [], "workaround": ["indexing", "backward"]}
+    assert row["way_out"] == {"changes": [], "workaround": ["lowering", "backward"]}
     assert "mends indexing" in (tmp_path / "opcov-out/guides/script.md").read_text()
 
     printed = [
@@ -147,7 +147,7 @@ def test_faults_of_indexing_are_blamed_there_and_the_workaround_ports_the_script
 
     row = run(tmp_path, INDEXES, "--mode", "eager", "--workaround")["eager"]
     assert (row["status"], row["evidence"]) == ("ready", "live")
-    assert "mend_indexing(torchax)" in (tmp_path / "opcov-out/workaround.py").read_text()
+    assert "def _index_parts(" in (tmp_path / "opcov-out/workaround.py").read_text()
 
 
 def test_the_workaround_needs_a_check_to_come_from(tmp_path):

@@ -13,6 +13,8 @@ import torch
 
 LOWERINGS, OVERRIDES, DECOMPOSITIONS = "ops/jaten.py", "ops/jtorch.py", "decompositions.py"
 TENSOR = "tensor.py"
+# The file of each class of tensors.
+CLASSES = {"Tensor": TENSOR, "View": "view.py"}
 _DECORATORS = ("op", "register_function")
 _WIDTH = 88
 
@@ -40,6 +42,8 @@ class Draft:
     # The ops and functions whose registration was taken out.
     dropped: tuple[Any, ...] = ()
     dropped_methods: tuple[str, ...] = ()
+    # The methods that were written, each with the name of its class.
+    new_methods: tuple[tuple[str, str], ...] = ()
 
     def text(self, file: str) -> str:
         return self.texts.get(file) or (self.folder / file).read_text(encoding="utf-8")
@@ -104,6 +108,45 @@ class Draft:
         first = self._first_line(file, beside)
         return self.replaced(file, first, first - 1, f"{source}\n\n\n")
 
+    def function(self, file: str, name: str) -> ast.FunctionDef | None:
+        """Of several with one name, one that is registered for nothing comes first."""
+        nodes = self.statements(file)
+        spare = [n for n in nodes if isinstance(n, ast.FunctionDef) and not _registering(n)]
+        return _last_named(spare, name) or _last_named(nodes, name)
+
+    def spare_function(self, file: str, name: str) -> ast.FunctionDef | None:
+        """One that is registered for nothing."""
+        found = self.function(file, name)
+        return found if found and not _registering(found) else None
+
+    def with_function_replaced(self, file: str, old: ast.FunctionDef, source: str) -> "Draft":
+        edited = self.replaced(file, start_of(old), end_of(old), f"{source}\n")
+        return edited._without_orphans(file, old)
+
+    def _without_orphans(self, file: str, gone: ast.FunctionDef) -> "Draft":
+        """Less the private helpers that only a function which is now gone had called."""
+        draft = self
+        for name in sorted({n.id for n in ast.walk(gone) if isinstance(n, ast.Name)}):
+            helper = draft.function(file, name) if name.startswith("_") else None
+            if helper and not (helper.decorator_list or draft._is_used(name)):
+                draft = draft._without_function(file, helper)._without_orphans(file, helper)
+        return draft
+
+    def _class(self, name: str) -> ast.ClassDef:
+        nodes = self.statements(CLASSES[name])
+        return next(n for n in nodes if isinstance(n, ast.ClassDef) and n.name == name)
+
+    def method(self, owner: str, name: str) -> ast.FunctionDef | None:
+        return _last_named(self._class(owner).body, name)
+
+    def with_method(self, owner: str, name: str, source: str) -> "Draft":
+        """In place of the class's own of that name, or else after its last method."""
+        file, draft = CLASSES[owner], replace(self, new_methods=(*self.new_methods, (owner, name)))
+        if old := self.method(owner, name):
+            return draft.replaced(file, start_of(old), end_of(old), f"{source}\n")
+        last = max(end_of(n) for n in self._class(owner).body if isinstance(n, ast.FunctionDef))
+        return draft.replaced(file, last + 1, last, f"\n{source}\n")
+
     def without(self, key: Any, keep_function: bool = False) -> "Draft":
         """With nothing registered for `key`. A function that this leaves unused goes too."""
         draft = replace(self, dropped=(*self.dropped, key))
@@ -124,7 +167,7 @@ class Draft:
             return self.replaced(file, call.lineno, end_of(call), text)
         if keep_function or len(_registering(function)) > 1 or self._is_used(function.name):
             return self.replaced(file, call.lineno, end_of(call), "")
-        return self._without_function(file, function)
+        return self._without_function(file, function)._without_orphans(file, function)
 
     def without_method(self, name: str) -> "Draft":
         """With the tensor class inheriting PyTorch's."""
@@ -166,6 +209,10 @@ class Draft:
         tables = [ast.unparse(node.targets[0]) for node in new if isinstance(node, ast.Assign)]
         loops = (node for node in now.values() if isinstance(node, ast.For))
         return new + [n for n in loops if ast.unparse(n.iter).partition(".")[0] in tables]
+
+
+def _last_named(nodes: Sequence[ast.stmt], name: str) -> ast.FunctionDef | None:
+    return next((n for n in nodes[::-1] if isinstance(n, ast.FunctionDef) and n.name == name), None)
 
 
 def wrapped(head: str, items: Sequence[str], tail: str = "", indent: int = 0) -> str:

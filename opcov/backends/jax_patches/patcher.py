@@ -4,17 +4,19 @@ import ast
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opcov.backends.jax_patches.draft import TENSOR, Draft
+from opcov.backends import lowering_library
+from opcov.backends.base import restoring_members
+from opcov.backends.jax_patches.draft import CLASSES, TENSOR, Draft
 from opcov.backends.jax_patches.proposals import Target, proposals
 from opcov.calls import operations
 from opcov.calls.labels import label
-from opcov.records.guidance import Breakage, Fix, Piece
+from opcov.records.guidance import Breakage, Candidate, Combined, Edit, Fix, FixTarget, Piece
 from opcov.records.verdicts import Lowering
 
 # A fix may need ops that are missing too. This many of those are fixed along with it.
@@ -25,6 +27,7 @@ class Patcher:
     def __init__(self, adapter: Any) -> None:
         self._env = adapter.env
         self._tensor_class = type(adapter.upload(torch.zeros(1)))
+        self._classes = adapter.tensor_classes()
         self._package = adapter.package.__name__
         self._folder = Path(adapter.package.__file__).parent
 
@@ -49,19 +52,31 @@ class Patcher:
         return f"{path}:{code.co_firstlineno}"
 
     def fix(
-        self, breakage: Breakage, obstacle: Callable[[], str | None], refused: Collection[Fix]
-    ) -> Fix | None:
+        self, breakage: Breakage, obstacle: Callable[[], str | None], refused: Collection[str]
+    ) -> Candidate | None:
         """The first edit under which `obstacle` finds none. That names any op that is missing."""
-        target = Target(
-            tuple(map(operations.resolve, breakage.overloads)),
-            tuple(self.keys_of(breakage.lowerings, breakage.calls)),
+        target = FixTarget(
+            breakage.overloads,
+            tuple(map(operations.name_of, self.keys_of(breakage.lowerings, breakage.calls))),
             tuple(call for call in breakage.calls if call.startswith("torch.")),
             breakage.host_positions,
             tuple(self._methods(breakage.pieces)),
+            breakage.shipped,
         )
-        cures = self._cures(Draft(self._folder), target, obstacle, _FURTHER_OPS)
-        fixes = (Fix(summary, draft.diff()) for summary, draft in cures)
-        return next((fix for fix in fixes if fix.diff not in [r.diff for r in refused]), None)
+        for edits, draft in self._cures(Draft(self._folder), target, obstacle, _FURTHER_OPS):
+            summary = "; also ".join(edit.summary for edit in edits)
+            if summary not in refused:
+                return Candidate(Fix(summary, draft.diff()), edits)
+        return None
+
+    def combined(self, edits: Iterable[Edit]) -> Combined:
+        """An edit that is no longer proposed has been made needless by those before it."""
+        draft = Draft(self._folder)
+        for edit in {edit.summary: edit for edit in edits}.values():
+            made = (d for s, d in proposals(draft, Target.of(edit.target)) if s == edit.summary)
+            draft = next(made, draft)
+        texts = {f"{self._folder.name}/{file}": text for file, text in draft.texts.items()}
+        return Combined(draft.diff(), texts)
 
     def _methods(self, pieces: Collection[Piece]) -> Iterator[str]:
         """The overridden methods that are blamed, or that a blamed decomposition calls."""
@@ -76,22 +91,25 @@ class Patcher:
                         yield name
 
     def _cures(
-        self, base: Draft, target: Target, obstacle: Callable[[], str | None], further: int
-    ) -> Iterator[tuple[str, Draft]]:
-        for summary, draft in proposals(base, target):
+        self, base: Draft, target: FixTarget, obstacle: Callable[[], str | None], further: int
+    ) -> Iterator[tuple[tuple[Edit, ...], Draft]]:
+        for summary, draft in proposals(base, Target.of(target)):
+            edit = Edit(target, summary)
             try:
                 with self._applied(draft):
                     missing = obstacle()
                 if missing is None:
-                    yield summary, draft
+                    yield (edit,), draft
                     continue
                 op: Any = operations.resolve(missing)
-                op = op if hasattr(op, "overloadpacket") else op.default
+                name = str(op if hasattr(op, "overloadpacket") else op.default)
             except Exception:
+                # A proposal is a guess, and one that does not even load is no fix.
                 continue
-            if further and op not in target.overloads:
-                for more, both in self._cures(draft, Target((op,)), obstacle, further - 1):
-                    yield f"{summary}; also {more}", both
+            if further and name not in target.overloads:
+                other = FixTarget((name,), shipped=tuple(lowering_library.candidates(name, ())))
+                for more, both in self._cures(draft, other, obstacle, further - 1):
+                    yield (edit, *more), both
 
     @contextlib.contextmanager
     def _applied(self, draft: Draft) -> Iterator[None]:
@@ -99,7 +117,7 @@ class Patcher:
         registry = importlib.import_module(f"{self._package}.ops.ops_registry")
         modules = {
             file: vars(importlib.import_module(f"{self._package}.{file[:-3].replace('/', '.')}"))
-            for file in draft.texts.keys() - {TENSOR}
+            for file in draft.texts
         }
 
         def tables() -> list[dict[Any, Any]]:
@@ -108,21 +126,29 @@ class Patcher:
             return [*own, registry.all_aten_ops, registry.all_torch_functions]
 
         before = [dict(each) for each in (*tables(), *modules.values())]
-        methods = {name: vars(self._tensor_class)[name] for name in draft.dropped_methods}
+
+        def run(file: str, statements: Iterable[ast.stmt]) -> None:
+            module = ast.Module(list(statements), [])
+            exec(compile(module, str(self._folder / file), "exec"), modules[file])
+
         try:
-            for name in methods:
-                delattr(self._tensor_class, name)
-            for table in tables():
-                for key in draft.dropped:
-                    table.pop(key, None)
-            for file, namespace in modules.items():
-                module = ast.Module(draft.new_statements(file), [])
-                exec(compile(module, str(self._folder / file), "exec"), namespace)
-            self._env.load_ops()
-            yield
+            with restoring_members(self._classes):
+                for name in draft.dropped_methods:
+                    delattr(self._tensor_class, name)
+                for table in tables():
+                    for key in draft.dropped:
+                        table.pop(key, None)
+                for file in modules:
+                    # A class keeps its identity, since tensors of it exist.
+                    new = draft.new_statements(file)
+                    run(file, (each for each in new if not isinstance(each, ast.ClassDef)))
+                for owner, name in draft.new_methods:
+                    namespace = modules[CLASSES[owner]]
+                    run(CLASSES[owner], filter(None, [draft.method(owner, name)]))
+                    setattr(namespace[owner], name, namespace.pop(name))
+                self._env.load_ops()
+                yield
         finally:
-            for name, method in methods.items():
-                setattr(self._tensor_class, name, method)
             for table, content in zip((*tables(), *modules.values()), before, strict=True):
                 table.clear()
                 table.update(content)

@@ -1,4 +1,4 @@
-"""The kinds of fix to try for a broken or missing op, smallest first. None goes through the CPU."""
+"""The kinds of fix to try for a broken or missing op, the likeliest first. None uses the CPU."""
 
 import ast
 import inspect
@@ -13,6 +13,7 @@ import torch
 import torch._decomp
 from torch._prims.context import torch_to_refs_map
 
+from opcov.backends import lowering_library
 from opcov.backends.jax_patches.draft import (
     DECOMPOSITIONS,
     LOWERINGS,
@@ -21,7 +22,10 @@ from opcov.backends.jax_patches.draft import (
     end_of,
     wrapped,
 )
+from opcov.backends.jax_patches.shipped import with_shipped
 from opcov.calls import operations
+from opcov.records.guidance import FixTarget
+from opcov.records.names import without_overload
 
 # Arguments that say how to store a result, or give its size ahead. They change no value.
 _HINTS = ("layout", "pin_memory", "memory_format", "non_blocking", "output_size", "implicit")
@@ -50,6 +54,17 @@ class Target:
     host_positions: tuple[int, ...] = ()
     # The tensor class's own methods that may be at fault.
     methods: tuple[str, ...] = ()
+    # The sets of ops in opcov's own library of lowerings that may be the cure.
+    shipped: tuple[tuple[str, ...], ...] = ()
+
+    @classmethod
+    def of(cls, named: FixTarget) -> "Target":
+        overloads, keys = (tuple(map(_callable, names)) for names in (named.overloads, named.keys))
+        return cls(overloads, keys, named.calls, named.host_positions, named.methods, named.shipped)
+
+
+def _callable(name: str) -> Any:
+    return pkgutil.resolve_name(name if name.startswith("torch.") else f"torch:ops.{name}")
 
 
 # What it does, and the source with it made.
@@ -58,11 +73,17 @@ Proposal = tuple[str, Draft]
 
 def proposals(draft: Draft, target: Target) -> Iterator[Proposal]:
     kinds: tuple[Callable[[Draft, Target], Iterator[Proposal]], ...] = (
-        *(_hints, _host_tensors, _write_back, _twin, _sibling, _removal),
+        *(_shipped, _hints, _host_tensors, _write_back, _twin, _sibling, _removal),
         *(_decomposition, _composite, _namesake, _reference),
     )
     for kind in kinds:
         yield from kind(draft, target)
+
+
+def _shipped(draft: Draft, target: Target) -> Iterator[Proposal]:
+    for ops in target.shipped if draft.folder.name == lowering_library.BACKEND else ():
+        names = _spans(dict.fromkeys(map(without_overload, ops)))
+        yield f"use opcov's lowering of {names}", with_shipped(draft, ops)
 
 
 def _hints(draft: Draft, target: Target) -> Iterator[Proposal]:

@@ -74,12 +74,7 @@ class Repository:
         """Some files and folders of the folder `root`, at the commit and in the work tree."""
         prefix = self.prefix(root)
         paths = [f":(literal){prefix}{name}" for name in names]
-        now = {
-            file.relative_to(root).as_posix(): file.read_bytes()
-            for name in names
-            for file in sorted((root / name, *(root / name).rglob("*")))
-            if file.is_file() and "__pycache__" not in file.parts
-        }
+        now = read_tree(root, names)
         # What a build generates or an editor leaves is no part of the change.
         loose = self._listed("-oi", "--exclude-standard", "--", *paths)
         loose += filter(
@@ -188,6 +183,16 @@ def imported_module(repository: Repository, name: str, python: str) -> Path:
         f"{name} {where}, and not from this checkout. Set PYTHONPATH={own[0].parent}, "
         "or install the checkout with `pip install -e`."
     )
+
+
+def read_tree(root: Path, names: Collection[str]) -> Tree:
+    """Some files and folders of the folder `root`."""
+    return {
+        file.relative_to(root).as_posix(): file.read_bytes()
+        for name in names
+        for file in sorted((root / name, *(root / name).rglob("*")))
+        if file.is_file() and "__pycache__" not in file.parts
+    }
 
 
 def write_tree(tree: Tree, folder: Path) -> None:

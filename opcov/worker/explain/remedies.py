@@ -12,13 +12,24 @@ from typing import Any
 
 import torch
 
+from opcov.backends import lowering_library
 from opcov.backends.base import Adapter
 from opcov.backends.descriptors import describe
 from opcov.calls import operations
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.oplog import OpLog
 from opcov.records.cases import Call
-from opcov.records.guidance import INDEXING, Breakage, Cure, Fix, FixJob, Piece, Remedy, RemedyJob
+from opcov.records.guidance import (
+    Breakage,
+    Candidate,
+    Combined,
+    CombineJob,
+    Cure,
+    FixJob,
+    Piece,
+    Remedy,
+    RemedyJob,
+)
 from opcov.records.names import without_overload
 from opcov.records.verdicts import Lowering
 from opcov.worker.backend import Backend
@@ -50,8 +61,8 @@ def find_remedy(backend: Backend, job: RemedyJob) -> Remedy:
     if describe(backend.adapter.name).patcher:
         remedy = replace(remedy, suffices=None if converts else _suffices(backend, job, trials))
         backend.notify(remedy)
-        if fix := find_fix(backend, FixJob(job.cases, job.lowerings)):
-            remedy = replace(remedy, fix=fix, verified_on=len(job.cases))
+        if found := find_fix(backend, FixJob(job.cases, job.lowerings)):
+            remedy = replace(remedy, fix=found.fix, verified_on=len(job.cases))
     return remedy
 
 
@@ -110,7 +121,7 @@ def _suffices(backend: Backend, job: RemedyJob, trials: list[Trial]) -> bool | N
     return None
 
 
-def find_fix(backend: Backend, job: FixJob) -> Fix | None:
+def find_fix(backend: Backend, job: FixJob) -> Candidate | None:
     """The first edit to the backend's source under which all the cases pass."""
     cases = list(job.cases)
 
@@ -138,6 +149,7 @@ def find_fix(backend: Backend, job: FixJob) -> Fix | None:
         tuple(overloads),
         tuple(dict.fromkeys(trial.call.op for trial in trials)),
         tuple(sorted(host)),
+        (job.shipped,) if job.shipped else tuple(c for op in ops for c in _shipped(op, trials)),
     )
     # A backend whose source is laid out in an unknown way gets no fix.
     with contextlib.suppress(Exception):
@@ -145,20 +157,33 @@ def find_fix(backend: Backend, job: FixJob) -> Fix | None:
     return None
 
 
+def combine_fixes(backend: Backend, job: CombineJob) -> Combined:
+    return _patcher(backend.adapter).combined(job.edits)
+
+
+def _shipped(op: str, trials: list[Trial]) -> Iterator[tuple[str, ...]]:
+    """The sets of ops in opcov's library of lowerings that are worth trying."""
+    own, with_views = (
+        [t.call.op for t in trials],
+        [c.op for t in trials for c in (t.call, *t.views)],
+    )
+    found = (*lowering_library.candidates(op, own), *lowering_library.candidates(op, with_views))
+    return iter(dict.fromkeys(found))
+
+
 def _first_cure(backend: Backend, op: str, trials: list[Trial]) -> Cure | None:
     for cure in _candidates(backend, op, trials):
         with contextlib.suppress(Exception), backend.adapter.curing(cure):
             if (parts := _parts_if_cured(backend, trials)) is not None:
-                return replace(cure, parts=() if cure.kind in ("detour", "indexing") else parts)
+                return replace(cure, parts=() if cure.kind in ("detour", "lowering") else parts)
     return None
 
 
 def _candidates(backend: Backend, op: str, trials: list[Trial]) -> Iterator[Cure]:
     overloads = dict.fromkeys(name for trial in trials for name in _overloads(op, trial))
     kinds = backend.adapter.cure_kinds
-    indexes = (operations.GET_ITEM, operations.SET_ITEM)
-    if INDEXING.kind in kinds and any(c.op in indexes for t in trials for c in (*t.views, t.call)):
-        yield INDEXING
+    if "lowering" in kinds:
+        yield from (Cure("lowering", ops) for ops in _shipped(op, trials))
     for name in overloads:
         if "twin" in kinds and op.endswith("_") and not op.endswith("__"):
             yield Cure("twin", (name,))
