@@ -1,21 +1,18 @@
 """A call's vector-Jacobian product, with the same cotangents wherever it runs."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from opcov.records.cases import Call
+from opcov.records.op_groups import FREE_SIGNS
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[..., list[torch.Tensor]]
 # From an output's position and its values on the CPU.
 Cotangent = Callable[[int, torch.Tensor], torch.Tensor]
-
-# The signs of these ops' factors are free, so only a loss that is even in them has one gradient.
-FREE_SIGNS = re.compile(r"svd|eig|qr")
 
 
 def cotangent(position: int, output: torch.Tensor) -> torch.Tensor:
@@ -26,7 +23,7 @@ def cotangent(position: int, output: torch.Tensor) -> torch.Tensor:
 
 
 def cotangent_for(call: Call) -> Cotangent:
-    if FREE_SIGNS.search(call.op):
+    if call.op in FREE_SIGNS:
         return lambda position, output: cotangent(position, output).real * output
     return cotangent
 

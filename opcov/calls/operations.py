@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from opcov.records.names import base_name
+from opcov.records.op_groups import FILLS
 
 _LIST = Path(__file__).with_name("operations.txt").read_text(encoding="ascii")
 _NAMES = frozenset(_LIST.partition("\n")[2].split())
@@ -108,8 +108,7 @@ def takes_values(name: str) -> bool:
     packets = (getattr(torch.ops.aten, each, None) for each in (base, base.strip("_")))
     found = (each for each in packets if isinstance(each, torch._ops.OpOverloadPacket))
     overloads = [getattr(packet, overload) for packet in found for overload in packet.overloads()]
-    is_filling = re.search("tensor|full|fill", base) is not None
-    return is_filling or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    return name in FILLS or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import base64
 import math
-import re
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,14 +13,6 @@ import torch
 from opcov.calls.arguments import Unsupported, constant, short_name
 from opcov.records.cases import TensorSpec
 
-# Ops whose inputs have a structure that a sketch would lose, though the CPU may not complain:
-# symmetric, triangular or well-conditioned matrices, sorted sequences, boxes, repeated values.
-LINEAR_ALGEBRA = re.compile(
-    r"linalg(?!.*norm)|cholesky|solve|inverse|svd|det$|\.lu|\.qr|ormqr|matrix_(exp|power)"
-)
-STRUCTURED = re.compile(
-    rf"{LINEAR_ALGEBRA.pattern}|searchsorted|bucketize|unique|isin|torchvision\."
-)
 SMALL = 128
 # Limits on compressed size, in bytes.
 _MASK_LIMIT = 32 << 10

@@ -15,6 +15,7 @@ from opcov.calls import operations, recipes, stand_ins
 from opcov.calls.graph import Graph
 from opcov.records.cases import Call, Case, TensorSpec
 from opcov.records.names import base_name
+from opcov.records.op_groups import LINEAR_ALGEBRA, STRUCTURED
 from opcov.records.redaction import LEAST_PRIVATE, redacted_text
 from opcov.records.traces import Recording
 from opcov.tracers.cases.maker import HEALTHY, health
@@ -123,10 +124,10 @@ class Anonymiser:
                 is_lengths = keeps_totals and tensor.dim() == 1 and int(tensor.sum()) in sizes
                 if is_lengths and tensor.dtype != torch.bool:
                     return stand_ins.lengths_stand_in(tensor)
-            elif tensor.dim() > 1 and recipes.STRUCTURED.search(call.op):
+            elif tensor.dim() > 1 and call.op in STRUCTURED:
                 if operations.library_of(call.op) == "torchvision" and tensor.shape[-1] in (4, 5):
                     return stand_ins.boxes_stand_in(tensor, random)
-                if recipes.LINEAR_ALGEBRA.search(call.op) and tensor.double().isfinite().all():
+                if call.op in LINEAR_ALGEBRA and tensor.double().isfinite().all():
                     return stand_ins.matrix_stand_in(tensor, random)
             whole = {k: v for k, v in landmarks.items() if float(v).is_integer()}
             return stand_ins.stand_in(tensor, random, whole)

@@ -11,6 +11,7 @@ from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import run_on_cpu, with_arguments
 from opcov.calls.graph import Graph, lineage
 from opcov.records.cases import Call, Case, TensorSpec
+from opcov.records.op_groups import STRUCTURED
 
 # Element counts up to which tensors are kept exactly, when a sketch will not do.
 _MEDIUM = 1 << 14
@@ -82,7 +83,7 @@ class CaseMaker:
         assert viewed is not None
         flat = viewed if alias else _Outline(index, [], step.call.inputs)
         least = self._detail.exact_up_to
-        if recipes.STRUCTURED.search(step.call.op):
+        if step.call.op in STRUCTURED:
             least = _LARGE if step.call.op.startswith(("torch.", "aten.")) else _MEDIUM
         attempts = [(viewed, least), (viewed, _MEDIUM), (flat, least), (flat, _LARGE)]
         real: tuple[bool, ...] | None = None

@@ -26,6 +26,7 @@ from opcov.calls.arguments import tensors_in
 from opcov.calls.nesting import reachable_tensors
 from opcov.errors import OpcovError
 from opcov.records.names import base_name
+from opcov.records.op_groups import TAKES_LENGTHS
 from opcov.tracers.loading.handed import pack
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.programs.captured import Captured
@@ -35,7 +36,6 @@ from opcov.tracers.recording.sites import current_frames, source_line
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # The lengths of packed sequences belong on the CPU.
-_TAKES_LENGTHS = re.compile(r".*(_sequence|lstm|gru|rnn_tanh|rnn_relu)")
 _BUILDS = re.compile("to|data|detach|is_.*|.*_like|new_.*|__(deepcopy|reduce_ex)__")
 _ON_THE_HOST = (
     (dataloader.DataLoader, "__iter__"),
@@ -233,7 +233,7 @@ def is_tracked(op: str, tensors: list[torch.Tensor]) -> bool:
 
 def moves_along(op: str, tensor: torch.Tensor) -> bool:
     """Whether a tensor on the host must follow the others of a call to the backend."""
-    is_lengths = _TAKES_LENGTHS.fullmatch(op) and not tensor.is_floating_point()
+    is_lengths = op in TAKES_LENGTHS and not tensor.is_floating_point()
     return bool(tensor.dim()) and not is_lengths
 
 

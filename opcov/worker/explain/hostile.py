@@ -9,8 +9,8 @@ from typing import Literal
 
 import torch
 
-from opcov.calls import recipes
 from opcov.records.cases import Hostility
+from opcov.records.op_groups import STRUCTURED
 from opcov.worker.judge.reference import Reference
 from opcov.worker.trial import Trial
 
@@ -91,7 +91,7 @@ _Sort = Literal["float", "integer", "bool"]
 
 def variations(reference: Reference) -> Iterator[tuple[str, Hostility, Trial]]:
     trial, slots = reference.trial, _slots(reference)
-    is_structured = bool(recipes.STRUCTURED.search(trial.call.op))
+    is_structured = trial.call.op in STRUCTURED
     floats = _SCALED if is_structured else _FLOATS
     if trial.call.wrt:
         # Far out, any two right formulas for a gradient overflow at different places.
@@ -124,7 +124,7 @@ def around(reference: Reference, number: float) -> Iterator[tuple[str, Hostility
         (f"values just below {size:g}", _between(size / 2, size)),
         (f"values around {-size:g}", _between(-2 * size, -size / 2)),
     )
-    for text, change in rows if own and not recipes.STRUCTURED.search(trial.call.op) else ():
+    for text, change in rows if own and trial.call.op not in STRUCTURED else ():
         yield text, hostility, _changed(trial, own, change)
 
 
@@ -140,7 +140,7 @@ def _slots(reference: Reference) -> dict[_Sort, list[int]]:
 
 def _takes_integers(reference: Reference, slots: dict[_Sort, list[int]], sort: Hostility) -> bool:
     """Beside floats, integers are indices or counts. A large count would fill the memory."""
-    if slots["float"] or not slots["integer"] or recipes.STRUCTURED.search(reference.trial.call.op):
+    if slots["float"] or not slots["integer"] or reference.trial.call.op in STRUCTURED:
         return False
     return sort == "mild" or not any(each.depends_on_data for each in reference.dispatches)
 

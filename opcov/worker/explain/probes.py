@@ -16,6 +16,7 @@ from opcov.errors import one_line
 from opcov.records.cases import Call, Case, Hostility
 from opcov.records.gate import Constants, Made, Variety, VaryJob
 from opcov.records.jobs import ProbeJob
+from opcov.records.op_groups import STRUCTURED
 from opcov.worker.backend import Backend
 from opcov.worker.explain import dtypes, hostile, shapes, source, special, variations
 from opcov.worker.judge.assess import Uncheckable, reference_for
@@ -56,7 +57,7 @@ def run_probes(backend: Backend, job: ProbeJob) -> tuple[Case, ...]:
 @making
 def run_vary(job: VaryJob) -> Iterable[Case]:
     varieties: dict[Variety, Callable[[Trial], Varied]] = {
-        "values": _values,
+        "values": hostile_values,
         "arguments": lambda trial: itertools.chain(_neighbours(trial), _arguments(trial)),
         "dtypes": lambda trial: _plainly(dtypes.others(trial, job.constants.dtypes)),
         "autocast": lambda trial: _plainly(dtypes.under_autocast(trial)),
@@ -107,14 +108,14 @@ def _constants(trial: Trial, constants: Constants) -> Varied:
         yield from hostile.around(filled, number)
 
 
-def _values(trial: Trial) -> Varied:
+def hostile_values(trial: Trial) -> Varied:
     return hostile.variations(_filled(trial))
 
 
 def _filled(trial: Trial) -> Reference:
     """A few elements cannot hold ties beside distinct values, or NaN beside numbers."""
     largest = max((tensor.numel() for tensor in trial.tensors.values()), default=0)
-    is_free = not recipes.STRUCTURED.search(trial.call.op)
+    is_free = trial.call.op not in STRUCTURED
     for axes in variations.axis_groups(trial) if largest < _ENOUGH and is_free else ():
         length = trial.tensors[axes[0][0]].shape[axes[0][1]]
         if longer := shapes.resized(trial, axes, max(length, 1) * -(-_ENOUGH // max(largest, 1))):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opcov.calls.arguments import Unsupported, tensors_in
-from opcov.calls.oplog import Dispatch
+from opcov.calls.oplog import UNINITIALISED, Dispatch
 from opcov.records.cases import Case
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable, reference_for
@@ -49,7 +49,7 @@ def asks_pytorch(backend: Backend, case: Case) -> bool:
     kernels = [
         each
         for each in reference_for(trial).dispatches
-        if not (each.is_view or each.name in _MOVES or "empty" in each.name)
+        if not (each.is_view or each.name in _MOVES or each.name in UNINITIALISED)
         and tensors_in(each.arguments)
     ]
     slots, asked = backend.prepare(trial), list[list[torch.Tensor]]()

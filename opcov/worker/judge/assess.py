@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from opcov.calls import recipes
 from opcov.calls.operations import UnknownOperation
 from opcov.errors import one_line
+from opcov.records.op_groups import NORMALIZATIONS, STRUCTURED
 from opcov.records.verdicts import AT_HIGHEST, FAILURES, Outcome
 from opcov.worker.backend import Attempt, Backend
 from opcov.worker.judge import canonical, differentiation, rules, structure
@@ -106,7 +106,7 @@ def _sharper_variations(reference: Reference) -> Iterator[tuple[str, Trial]]:
     if reference.dtypes & set(HALVES) and reference.rule.comparison != "exact":
         trial = trial.cast(TO_SINGLE)
         yield "in float32", trial
-    norms = [dispatch for dispatch in reference.dispatches if "norm" in dispatch.name]
+    norms = [dispatch for dispatch in reference.dispatches if dispatch.name in NORMALIZATIONS]
     epsilon = next((dispatch.arguments.get("eps") for dispatch in norms), None)
     if epsilon and trial.call.inputs:
         flat, first = trial.without_views(), trial.call.inputs[0]
@@ -252,7 +252,7 @@ def _assess_on_other_values(backend: Backend, first: Assessment) -> Assessment:
 
     has_floats = any(is_inexact(t) and t.numel() for t in reference.trial.tensors.values())
     # Random values would not be inputs that the model could ever pass.
-    is_structured = bool(recipes.STRUCTURED.search(reference.trial.call.op))
+    is_structured = reference.trial.call.op in STRUCTURED
     is_constant = _is_trivial(reference) and not (is_structured and has_floats)
     limit = _limit(_BLIND, reference)
     # Cancellation explains any disagreement about a sum. Elsewhere nobody knows the right answer.

@@ -1,7 +1,6 @@
 """From a failed trial to the piece of the backend that is at fault."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
+from opcov.backends import lowering_library
 from opcov.backends.base import Evidence, InnerCall
 from opcov.backends.converted_calls import Snippet
 from opcov.calls import labels, operations
@@ -17,6 +17,7 @@ from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
 from opcov.records.cases import Call
 from opcov.records.names import without_overload
+from opcov.records.op_groups import TAKES_CPU_TENSORS, TAKES_LENGTHS
 from opcov.records.verdicts import NARROWING, Cause, Lowering
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess
@@ -30,11 +31,6 @@ NARROWING_CURE = (
 )
 NARROWING_ADVICE = "Turn on jax_enable_x64 (--x64 in opcov), or keep the model's values in 32 bits."
 _PLACEMENT_ADVICE = "Create the CPU tensor with device=x.device, or register it as a buffer."
-# PyTorch lets these mix CPU tensors with a device's, as it does scalars, so a backend should too.
-_TAKES_LENGTHS = re.compile(r"\.(lstm|gru|rnn_.*|.*_sequence)$")
-_TAKES_HOST_TENSORS = re.compile(
-    rf"\.(index|index_put_?|copy_|to|type_as)$|{_TAKES_LENGTHS.pattern}"
-)
 _MAX_INNER_CALLS = 200
 _DATA_ADVICE = (
     "Its result's shape or a Python value depends on the data, which a compiled program cannot "
@@ -50,7 +46,9 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     def cause(lowering: Lowering, context: str, advice: str | None = None) -> tuple[Cause, ...]:
         return (Cause(lowering, failure.outcome, context + failure.detail, advice),)
 
-    if failure.by_narrowing:
+    # An op may refuse narrowed indices although they fit, and a lowering of its own then cures it.
+    has_lowering = failure.outcome == "error" and lowering_library.ops_like([label])
+    if failure.by_narrowing and not has_lowering:
         return cause(Lowering(NARROWING, label), f"{NARROWING_CURE}: ", NARROWING_ADVICE)
     if failure.attempt.in_setup and not trial.views:
         return cause(Lowering("transfer", "aten._to_copy", kind="placement"), "moving an input: ")
@@ -64,7 +62,7 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
     if moved and (not moved.failed or _has_two_faults(failure, moved)):
         others = causes_of(backend, moved) if moved.failed else ()
         scalars = all(trial.tensors[slot].dim() == 0 for slot in trial.host)
-        advice = None if scalars or _TAKES_HOST_TENSORS.search(label) else _PLACEMENT_ADVICE
+        advice = None if scalars or label in TAKES_CPU_TENSORS else _PLACEMENT_ADVICE
         context = "the model mixes a CPU tensor with the backend's: "
         lowering = Lowering(f"placement:{label}", label, kind="placement")
         if advice is None and not others and (piece := failure.attempt.evidence.raised_in):
@@ -87,7 +85,7 @@ def causes_of(backend: Backend, failure: Assessment) -> tuple[Cause, ...]:
 
 def _has_two_faults(failure: Assessment, moved: Assessment) -> bool:
     """It fails otherwise with its CPU tensors moved, and PyTorch allows them on a device."""
-    is_allowed = not _TAKES_LENGTHS.search(failure.reference.label)
+    is_allowed = failure.reference.label not in TAKES_LENGTHS
     return is_allowed and failure.outcome == "error" and moved.detail != failure.detail
 
 

@@ -52,7 +52,12 @@ JUMPS = _names("""
 def only_moves(dispatch: Dispatch) -> bool:
     accumulates = dispatch.arguments.get("accumulate") or dispatch.arguments.get("reduce")
     moves = dispatch.family in MOVEMENT and not accumulates
-    return moves or dispatch.is_view or dispatch.name in UNINITIALISED or "check" in dispatch.name
+    return (
+        moves
+        or dispatch.is_view
+        or dispatch.name in UNINITIALISED
+        or dispatch.name == "_linalg_check_errors"
+    )
 
 
 def is_jump(dispatch: Dispatch) -> bool:

@@ -7,7 +7,6 @@ the cues in place of its own results, and exposes what the calls were given, to 
 
 import contextlib
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -22,6 +21,7 @@ from opcov.calls import batching, operations
 from opcov.calls.arguments import tensors_in
 from opcov.calls.signatures import op_of, signature
 from opcov.records.names import base_name
+from opcov.records.op_groups import HAS_A_RATE
 from opcov.records.verdicts import Lowering
 from opcov.tracers.recording.sites import current_frames, is_opcovs, source_line
 from opcov.worker.judge.structure import same_values
@@ -31,7 +31,6 @@ from opcov.worker.model.values import Key, Role
 from opcov.worker.trial import HALVES, is_inexact
 
 # Random calls that pass a gradient on, and that draw nothing once their rate is zero.
-_HAS_RATE = re.compile(r"dropout|attention|lstm|gru|rnn_|rrelu")
 _NO_RATE = {"p": 0.0, "dropout_p": 0.0, "dropout": 0.0, "training": False}
 _NOVEL_CALLS = 40
 
@@ -196,7 +195,7 @@ class Watcher(TorchFunctionMode):
             if turn < len(cues) and (state := cues[turn].generator) is not None:
                 # What a script then draws on the host, such as its next batch, stays the same.
                 torch.default_generator.set_state(state)
-            if _HAS_RATE.search(op) and key not in self.steering.avoided:
+            if op in HAS_A_RATE and key not in self.steering.avoided:
                 return _without_noise(func, args, kwargs)
         if turn >= len(cues):
             self.log.strayed |= is_draw
