@@ -49,8 +49,12 @@ class Defect:
 
     @property
     def example(self) -> Explained | None:
-        """An explanation, with the best repro that there is."""
-        return min(self.explanations, key=lambda e: (not e.repro, len(e.fooled_by)), default=None)
+        """An explanation with the best repro, and if possible one of the fault in the headline."""
+
+        def flaws(each: Explained) -> tuple[object, ...]:
+            return not each.repro, each.verdict != self.first.verdict, len(each.fooled_by)
+
+        return min(self.explanations, key=flaws, default=None)
 
     @property
     def private_repro(self) -> str | None:
@@ -169,7 +173,7 @@ class Layout:
 
         def distance(found: Explained) -> tuple[object, ...]:
             nearness = found.case not in own, op(found.case) not in ops
-            return not found.repro, len(found.fooled_by), *nearness
+            return not found.repro, found.verdict != fault.verdict, len(found.fooled_by), *nearness
 
         own, ops = set(fault.cases), set(map(op, fault.cases))
         guidance = self.guidance.get((backend, fault.id))

@@ -210,7 +210,11 @@ def _take(done: Done, guidance: Guidance) -> ExplainJob | None:
 
 def _confirm_repros(pool: Workers, explanations: dict[tuple[str, str], Explanation]) -> None:
     """Offer only the repros that exit 1, each run in a worker that has done nothing else."""
-    jobs = [[ReproJob(found.repro, key)] for key, found in explanations.items() if found.repro]
+    jobs = [
+        [ReproJob(found.repro, key, found.verdict == "wrong")]
+        for key, found in explanations.items()
+        if found.repro
+    ]
     for done in pool.run(jobs, single_use=True):
         for shown in (note for note in done.notes if isinstance(note, Shown)):
             explanations[done.job.key] = replace(explanations[done.job.key], **vars(shown))

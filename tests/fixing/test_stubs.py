@@ -1,7 +1,10 @@
 """Repros of faults injected into the CPU, against trivial stand-ins."""
 
+import unittest
+from unittest import mock
+
 import torch
-from helpers import cases_of, cpu_backend
+from helpers import Replacing, cases_of, cpu_backend
 
 from opcov.records.guidance import ExplainJob
 from opcov.worker.explain.search import explain
@@ -40,3 +43,29 @@ def test_values_on_which_a_stub_is_right_are_replaced():
 
 def test_a_repro_owns_up_to_a_stub_that_is_always_right():
     assert explained(torch.zeros_like, torch.rand(3), "zeros_like").fooled_by == ("zeros",)
+
+
+def passes(test, **replacements):
+    """Whether a generated test passes on the CPU, with some ops replaced on one side."""
+    names = {"torch": torch, "unittest": unittest}
+    exec(test, names)
+    (case,) = (each for name, each in names.items() if name.startswith("Test"))
+    with mock.patch("torch.no_grad", lambda: Replacing(replacements)):
+        result = unittest.defaultTestLoader.loadTestsFromTestCase(case).run(unittest.TestResult())
+    return result.testsRun > 0 and result.wasSuccessful()
+
+
+def test_a_test_tells_all_from_any():
+    found = explained(torch._is_all_true, torch.ones(2, dtype=torch.bool), "_is_all_true")
+    assert passes(found.test)
+    assert not passes(found.test, _is_all_true=lambda _, x: x.any())
+
+
+def test_a_large_mask_does_not_keep_a_repro_from_being_written():
+    def suppress(mask):
+        mask[[3, 50_000]] = False
+
+    mask = torch.rand(51_865, generator=torch.Generator().manual_seed(0)) > 0.5
+    found = explained(suppress, mask, "index_put_")
+    assert "[3, 50000]" in found.repro
+    assert len(found.repro) < 2000

@@ -30,6 +30,8 @@ def run_repro(backend: Backend, job: ReproJob) -> int:
             if "expected" in names:
                 observed = _text(names["observed"]) if "observed" in names else one_line(error)
                 backend.notify(Shown(_text(names["expected"]), observed))
+            if job.is_silent and not ("observed" in names or isinstance(error, AssertionError)):
+                return 2
             # A script that fails before it has the CPU's answer, or starts a child, shows nothing.
             return 1 if {"expected", "command"} & names.keys() else 2
     return 0

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from opcov.backends.base import Adapter, Dialect
-from opcov.calls import gradients, operations
+from opcov.calls import operations
 from opcov.calls.arguments import Unsupported, constant, tensors_in
 from opcov.calls.execute import run_on_cpu
+from opcov.errors import printable
 from opcov.records.cases import Call
 from opcov.records.guidance import Explanation
+from opcov.records.op_groups import FREE_SIGNS, QR, SPLITS, SVD
 from opcov.records.verdicts import Cause
 from opcov.worker.explain import source
 from opcov.worker.explain.converter_scripts import through_converter
@@ -43,6 +45,8 @@ class Subject:
     reader: int | None = None
     # Beside a gradient, compare the value too.
     with_value: bool = False
+    # For the regression test: the same call on other values, each with what those are.
+    others: tuple[tuple[str, "Subject"], ...] = ()
 
 
 def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanation:
@@ -67,7 +71,8 @@ def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanati
     )
     imports = [f"import {module}" for module in dict.fromkeys(modules)]
     title = f"{name}: {cause.verdict} on {adapter.package.__name__}"
-    head = [f'"""{title}. Exits 1 until that is fixed."""', ""]
+    problem = textwrap.wrap(printable(subject.judgement.problem or cause.detail), _WIDTH)
+    head = [f'"""{title}. Exits 1 until that is fixed."""', *(f"# {line}" for line in problem), ""]
     if cause.verdict in ("crash", "timeout"):
         head += [
             "import subprocess",
@@ -86,10 +91,17 @@ def write_scripts(adapter: Adapter, cause: Cause, subject: Subject) -> Explanati
         f"    def test_{name}_matches_cpu(self):",
         textwrap.indent("\n".join(body), " " * 8),
     ]
+    for text, other in subject.others:
+        if _passes_on_cpu(adapter, other, contextlib.nullcontext()):
+            steps = "\n".join([*dialect.set_up, *_body(adapter, dialect, other)])
+            header = f"    def test_{name}_with_{text.replace(' ', '_')}(self):"
+            test += ["", header, textwrap.indent(steps, " " * 8)]
     # Both backends indent by two spaces.
     halved = re.sub(r"^ +", lambda spaces: spaces[0][::2], "\n".join(test), flags=re.MULTILINE)
     quoted = re.sub(r"(?<=[ (\[=])'([\w :]*)'", r'"\1"', halved) if '"' not in halved else halved
-    return Explanation((), repro, quoted + "\n", dialect.test_file, fooled_by=fooled_by)
+    return Explanation(
+        (), repro, quoted + "\n", dialect.test_file, fooled_by=fooled_by, verdict=cause.verdict
+    )
 
 
 def _passes_on_cpu(adapter: Adapter, subject: Subject, context: object) -> bool:
@@ -211,7 +223,7 @@ def _gradient_steps(dialect: Dialect, subject: Subject) -> list[str]:
         outputs = [f"out[{at}]" for at in kept if call.outputs[at] not in call.unread]
     if any(tensor.is_complex() for tensor in tensors_in(forward)):
         outputs = [f"{each}.abs()" for each in outputs]
-    power = " * each" if gradients.FREE_SIGNS.search(call.op) else ""
+    power = " * each" if call.op in FREE_SIGNS else ""
     loss = [
         *(f"{name} = {name}.clone()" for name in names.split(", ")[:1]),
         *_call_lines(dialect, call),
@@ -240,7 +252,7 @@ def _gradient_steps(dialect: Dialect, subject: Subject) -> list[str]:
 def _assignment(view: Call) -> str:
     names = ["_" if slot is None else source.variable(slot) for slot in view.outputs]
     # A split into one piece still returns a tuple.
-    unpack = "," if re.search(r"split|chunk|unbind", view.op) and len(names) == 1 else ""
+    unpack = "," if view.op in SPLITS and len(names) == 1 else ""
     return f"{', '.join(names)}{unpack} = {source.expression(view)}"
 
 
@@ -258,8 +270,8 @@ def _compared(subject: Subject) -> list[str]:
         ]
     if reference.rule.form and len(found) > 1:
         # Indices among ties and the signs of factors are free, so only the spectrum is compared.
-        is_svd = "svd" in call.op
-        found = [found[1] if is_svd else f"{found[-1]}.abs()" if "qr" in call.op else found[0]]
+        is_svd = call.op in SVD
+        found = [found[1] if is_svd else f"{found[-1]}.abs()" if call.op in QR else found[0]]
     bystanders = (subject.judgement.problem or "").startswith("argument")
     slots = call.inputs if bystanders and not reference.written else list(reference.written)
     return found + [source.variable(slot) for slot in slots]

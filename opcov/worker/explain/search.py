@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import torch
 
-from opcov.calls import recipes
 from opcov.calls.arguments import Unsupported, short_name
 from opcov.errors import one_line
 from opcov.records.cases import Case
 from opcov.records.guidance import ExplainJob, Explanation, Tried
+from opcov.records.op_groups import STRUCTURED
 from opcov.worker.backend import Backend
 from opcov.worker.explain import source, variations
+from opcov.worker.explain.probes import hostile_values
 from opcov.worker.explain.scripts import Subject, write_scripts
 from opcov.worker.explain.stubs import fooled_by
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess, reference_for
@@ -31,6 +32,13 @@ _CONVERSION_COST = 3
 # A tensor this small is as short to write out as a pattern.
 _TINY = 6
 _STRUCTURED = 64
+_WRITTEN_OUT = 256
+# Further values for a regression test, on which lowerings that are nearly right go wrong.
+_OTHER_VALUES = (
+    *("true and false", "all true", "all false", "integers of both signs"),
+    *("ties and halves", "negative values", "values around 25"),
+)
+_OTHER_TESTS = 3
 _REPAIRABLE = 10_000
 
 
@@ -121,7 +129,21 @@ class _Search:
         # This may have failed on other values or in float32, and the repro must do the same.
         final = assess(self._backend, self._trial)
         sources = self._sources if final.reference.trial is self._trial else {}
-        return tuple(triggers), Subject(final.reference, final.judgement, sources)
+        others = tuple(itertools.islice(self._on_other_values(final), _OTHER_TESTS))
+        return tuple(triggers), Subject(final.reference, final.judgement, sources, others=others)
+
+    def _on_other_values(self, failure: Assessment) -> Iterator[tuple[str, Subject]]:
+        """The same call on values that the backend gets right, or wrong in the same way."""
+        trial = failure.reference.trial
+        if not self._job.search or trial.views or trial.call.vjp or trial.call.exported:
+            return
+        varied = {text: each for text, _, each in hostile_values(trial)}
+        for text in (text for text in _OTHER_VALUES if text in varied):
+            is_small = sum(t.numel() for t in varied[text].tensors.values()) <= _WRITTEN_OUT
+            if is_small and _is_valid(varied[text]):
+                found = assess(self._backend, varied[text])
+                if found.outcome == "ok" or _alike(found, failure):
+                    yield text, Subject(found.reference, Judgement(), {})
 
     def _fails(self, trial: Trial, budget: int = _RUNS) -> bool | None:
         """Whether a variation fails like the original. None if it is invalid or fails otherwise."""
@@ -173,7 +195,7 @@ class _Search:
             now = min(self._trial.tensors[slot].shape[axis] for slot, axis in axes)
             # Sizes of 0 and 1 are special cases with faults of their own.
             for size in (size for size in (2, 3, 4, 6, 8, 16, 32) if size < now):
-                smaller = variations.resized(self._trial, axes, size)
+                smaller = variations.shrunk(self._trial, axes, size)
                 if self._is_as_telling(smaller) and self._fails(smaller, _SHRINK_RUNS):
                     self._trial = smaller
                     break
@@ -181,14 +203,16 @@ class _Search:
     def _simplify_values(self) -> list[str]:
         """Put patterns in place of the values that do not matter, and describe those that do."""
         triggers = []
-        is_structured = recipes.STRUCTURED.search(self._trial.call.op)
+        is_structured = self._trial.call.op in STRUCTURED
         for slot, tensor in list(self._trial.tensors.items()):
             # A pattern is no box or symmetric matrix, and a right fix might treat it differently.
             keeps_structure = is_structured and tensor.numel() <= _STRUCTURED
-            if not is_inexact(tensor) or tensor.numel() == 0 or keeps_structure:
+            # A few indices say more than a pattern would.
+            is_short = tensor.numel() <= (0 if is_inexact(tensor) else _WRITTEN_OUT)
+            if is_short or keeps_structure:
                 continue
             passes = False
-            for pattern in source.PATTERNS:
+            for pattern in source.PATTERNS if is_inexact(tensor) else source.WHOLE_PATTERNS:
                 values, text = source.patterned(pattern, slot, tensor)
                 changed = replace(self._trial, tensors={**self._trial.tensors, slot: values})
                 fails = self._fails(changed) if self._is_as_telling(changed) else None

@@ -11,7 +11,7 @@ from opcov.calls.arguments import Unsupported, constant
 from opcov.records.cases import Call
 from opcov.records.names import base_name
 
-_MAX_LITERAL = 20_000
+_SHORT, _MAX_LITERAL = 8, 20_000
 # Stateless values that are short to write: the source of each, and what it evaluates to.
 PATTERNS = {
     "torch.arange({start}, {stop}).sin()": lambda steps: steps.sin(),
@@ -19,15 +19,28 @@ PATTERNS = {
 }
 
 
+# The same for integers and booleans.
+WHOLE_PATTERNS = {
+    "torch.arange({start}, {stop}).remainder(3)": lambda steps: steps.remainder(3),
+    "torch.arange({start}, {stop}).mul(0)": lambda steps: steps.mul(0),
+}
+
+
 def patterned(pattern: str, slot: int, like: torch.Tensor) -> tuple[torch.Tensor, str]:
     """A tensor of the same shape and dtype that follows a pattern, and its source."""
     start, stop = 10 * slot, 10 * slot + like.numel()
-    tensor = PATTERNS[pattern](torch.arange(start, stop)).reshape(like.shape).to(like.dtype)
+    tensor = (
+        (PATTERNS | WHOLE_PATTERNS)[pattern](torch.arange(start, stop))
+        .reshape(like.shape)
+        .to(like.dtype)
+    )
     cast = "" if like.dtype == torch.float32 else f".to({like.dtype})"
     return tensor, f"{pattern.format(start=start, stop=stop)}.reshape({list(like.shape)}){cast}"
 
 
 def literal(tensor: torch.Tensor) -> str:
+    if tensor.numel() > _SHORT and (tensor == (first := tensor.flatten()[0])).all():
+        return f"torch.full({list(tensor.shape)}, {_number(first.item())}, dtype={tensor.dtype})"
     if tensor.numel() > _MAX_LITERAL:
         raise Unsupported(f"it needs {tensor.numel():,} exact input values")
     if tensor.numel() == 0:

@@ -32,6 +32,25 @@ def resized(trial: Trial, axes: list[tuple[int, int]], size: int) -> Trial:
     return replace(trial, tensors=tensors)
 
 
+def shrunk(trial: Trial, axes: list[tuple[int, int]], size: int) -> Trial:
+    """As `resized`, with any lengths and indices into those axes cut to fit.
+
+    Not every CPU kernel refuses those that are out of range, though a right lowering may.
+    """
+    smaller, offsets = resized(trial, axes, size), dict(_offsets(trial))
+    old, tensors = (
+        max(trial.tensors[slot].shape[axis] for slot, axis in axes),
+        dict(smaller.tensors),
+    )
+    for slot, tensor in tensors.items():
+        is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.numel() > 0
+        if is_index and slot not in offsets and any(other != slot for other, _ in axes):
+            highest = int(trial.tensors[slot].max())
+            if highest <= old:
+                tensors[slot] = tensor.clamp(-size, size if highest == old else size - 1)
+    return replace(smaller, tensors=tensors)
+
+
 def _offsets(trial: Trial) -> Iterator[tuple[int, tuple[int, int]]]:
     """Each tensor of integers that rise to the size of an axis, and so cut it into groups."""
     for slot, ends in trial.tensors.items():
