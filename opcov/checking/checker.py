@@ -12,7 +12,9 @@ from opcov.backends.descriptors import describe
 from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
 from opcov.checking.explaining import Guidance, add_subgraph_repros, gather
-from opcov.checking.tracing import Traced
+from opcov.checking.forecast import Forecast
+from opcov.checking.integer_widths import with_widths_excused
+from opcov.checking.tracing import STORED, Traced
 from opcov.checking.ways_out import with_ways_out
 from opcov.checking.whole_models import WholeModelChecks
 from opcov.errors import OpcovError
@@ -40,6 +42,7 @@ from opcov.runtime.resources import Resources
 
 # How many like verdicts must hold up in workers of their own.
 _ALONE = 4
+_INTERRUPTED = "the run was interrupted"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ class BackendChecker:
         self._info: BackendInfo | None = None
         self._store = Store()
         self.cached: set[str] = set()
+        # What is left of a check that is interrupted: the verdicts beyond doubt, and whole models.
+        self._settled: dict[str, Verdict] = {}
+        self._checks: WholeModelChecks | None = None
         # By the id of a stand-in, the calls with the user's own values, by their ids.
         self._originals: dict[str, dict[str, Case]] = {}
         # By a library model's key and a mode, what the cache had of its whole-model check.
@@ -99,12 +105,18 @@ class BackendChecker:
             self._originals.setdefault(shared, {})[own.id] = own
         views = {(m.trace.model, mode): m for m in models for mode in self._scope.modes}
         known = {v: whole for v, m in views.items() if (whole := self._whole(m.key, v[1]))}
-        checks = WholeModelChecks(models, info.order_matters, known)
+        checks = self._checks = WholeModelChecks(models, info.order_matters, known)
         probes = self.probes(cases.values())
         cases |= {case.id: case for found in probes.values() for case in found}
-        verdicts = self.verdicts(cases.values(), checks)
+        forecast = Forecast(label, (traced.trace for traced in models))
+        verdicts = self.verdicts(cases.values(), checks, forecast)
         with self._starting():
             wholes = checks.finish(self._pool, f"{label} whole models", verdicts)
+        for (model, mode), traced in views.items():
+            # An OpInfo sample is the whole of its model, and so its dtype is the result.
+            if wholes[model, mode].reason == STORED and not model.startswith("opinfo:"):
+                terms = (wholes[model, mode], traced.trace.modes[mode], verdicts)
+                wholes[model, mode] = with_widths_excused(*terms)
         guidance = self.guidance(cases, verdicts) if guides else Guidance()
         fresh = {view: traced for view, traced in views.items() if view not in known}
         if guides:
@@ -118,6 +130,15 @@ class BackendChecker:
                 add_subgraph_repros(self._pool, guidance, repros)
         self.rest()
         return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
+
+    def so_far(self, models: Sequence[Traced]) -> Checked:
+        """What an interrupted `check` had found. All else is unchecked."""
+        unchecked = Verdict("unchecked", _INTERRUPTED, repeatable=False)
+        cases = cases_of(traced.trace for traced in models)
+        verdicts = {case: self._settled.get(case, unchecked) for case in cases}
+        checks = self._checks or WholeModelChecks(models, order_matters=False, known={})
+        wholes = checks.so_far(_INTERRUPTED)
+        return Checked(self.describe(), verdicts, wholes, Guidance(), frozenset(self.cached))
 
     def why_uncached(self) -> str | None:
         """Every run is noted, since the next one is compared with it."""
@@ -144,7 +165,10 @@ class BackendChecker:
             self._cache.keep_whole(f"{model.key} {mode}", replace(whole, asked=(*sorted(asked),)))
 
     def verdicts(
-        self, cases: Iterable[Case], checks: WholeModelChecks | None = None
+        self,
+        cases: Iterable[Case],
+        checks: WholeModelChecks | None = None,
+        forecast: Forecast | None = None,
     ) -> dict[str, Verdict]:
         """Whole-model checks run between the cases, as these allow."""
         checks = checks or WholeModelChecks((), order_matters=False, known={})
@@ -153,12 +177,16 @@ class BackendChecker:
         owners = {c: model for c, model in checks.owners.items() if not by_id[c].call.exported}
         verdicts = self._recalled(by_id, owners.keys() | checks.settled)
         self.cached.update(verdicts)
-        wanted = (c for c in by_id.values() if c.id not in verdicts)
+        self._settled.update(verdicts)
+        wanted = {case.id: case for case in by_id.values() if case.id not in verdicts}
+        # A model that runs live keeps its cases with one worker, which then has them compiled.
+        telling = forecast.telling_cases() if forecast else ()
+        early = [wanted.pop(case) for case in telling if case in wanted and case not in owners]
+        full_size = self._scope.full_size
         batches = [
-            [replace(job, originals=self._originals_of(job.case.id)) for job in batch]
-            for batch in in_batches(wanted, owners, self._scope.full_size)
+            *self._prepared([[CaseJob(case, False, full_size, BUDGET)] for case in early]),
+            *self._prepared(in_batches(wanted.values(), owners, full_size)),
         ]
-        batches = _converted_together(batches)
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted, later = [], list[GraphJob]()
         # Models whose cases are all known have no worker to follow, and are left for last.
@@ -182,6 +210,8 @@ class BackendChecker:
                     self._keep(done.job, verdict)
                     later += checks.after([done.job.case.id], verdicts)
                 advance(*(f"{cause.lowering.op} ({cause.verdict})" for cause in verdict.causes))
+                if forecast:
+                    forecast.show(verdicts)
             # An earlier case may have damaged or filled the worker, so ask a fresh one.
             for done in self._pool.run([[job] for job in doubted], single_use=True):
                 verdict = _verdict(done)
@@ -192,6 +222,14 @@ class BackendChecker:
                 verdicts[done.job.case.id] = verdict
                 self._keep(done.job, verdict)
         return verdicts
+
+    def _prepared(self, batches: list[list[CaseJob]]) -> list[list[CaseJob]]:
+        return _converted_together(
+            [
+                [replace(job, originals=self._originals_of(job.case.id)) for job in batch]
+                for batch in batches
+            ]
+        )
 
     def _originals_of(self, case: str) -> tuple[Case, ...]:
         return tuple(self._originals.get(case, {}).values())
@@ -206,6 +244,7 @@ class BackendChecker:
         return found | stored((c for c in cases if c in owned), WHOLE_MODEL_BUDGET)
 
     def _keep(self, job: CaseJob, verdict: Verdict) -> None:
+        self._settled[job.case.id] = verdict
         budget = job.budget if _is_between_budgets(verdict) else BUDGET
         self._cache.keep_verdict(self._name(job.case.id, budget), verdict)
 

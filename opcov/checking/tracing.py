@@ -22,7 +22,7 @@ from opcov.tracers.kinds import KINDS, Script, Unreadable
 from opcov.tracers.messages import Job, Progress, Target
 
 OFF = "it was turned off"
-_STORED = "a stored trace holds no dataflow"
+STORED = "a stored trace holds no dataflow"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Traced:
     # Set when the target itself is at fault, as with an unknown name.
     bad_input: str | None = None
     # How to build it beside a backend, or why that cannot be.
-    blueprint: Blueprint | str = _STORED
+    blueprint: Blueprint | str = STORED
     # False when tracing was cut short, and might go otherwise another time.
     is_repeatable: bool = True
     # What the cache knows a library's model by.
@@ -51,7 +51,7 @@ class Traced:
                     yield shared.case.id, own.case
 
     def graph(self, mode: str) -> Path | str:
-        return self.graphs.get(recording_of(self.trace.model, mode), _STORED)
+        return self.graphs.get(recording_of(self.trace.model, mode), STORED)
 
 
 def refuse_bad_input(traced: Sequence[Traced]) -> None:

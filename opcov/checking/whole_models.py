@@ -107,8 +107,13 @@ class WholeModelChecks:
             for job in self._doubted:
                 self._results[self._views[job]] = _check_afresh(pool, job)
                 advance()
+        return self.so_far("it was not run")
+
+    def so_far(self, reason: str) -> dict[View, WholeModel]:
+        """As `finish`, but running nothing more. `reason` is why."""
+        cut = dict.fromkeys(self._graphs, WholeModel("inconclusive").cut_short(reason))
         found = {view: self._by_checked_id(view, whole) for view, whole in self._results.items()}
-        return {**found, **self._known}
+        return {**cut, **found, **self._known}
 
     def _by_checked_id(self, view: View, whole: WholeModel) -> WholeModel:
         cases = self._graphs[view][1] if whole.excused or whole.steered else ()

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -86,25 +87,38 @@ def _check(
     outputs.refuse_foreign(outputs.of_check(out, names))
     prepare_folder(out)
     outputs.set_run_aside(out)
+
+    def deliver(run: RunRecord) -> None:
+        run = finish(run)
+        run = with_rankings(run, weights) if weights else run
+        run = with_sources(run, xla_source.locate) if xla_source else run
+        try:
+            Run(run).save(out)
+        finally:
+            if given["as_json"]:
+                print(runfile.encode_run(run, briefly=True).decode(), end="")
+                print_backends(run.backends)
+            else:
+                print_summary(run)
+        if not given["as_json"]:
+            print_next_steps(run, out)
+
+    def deliver_part(run: RunRecord) -> None:
+        print("opcov: interrupted. Writing what is known so far.", file=sys.stderr)
+        deliver(run)
+        again = "The same command goes on from here." if resources.cache else ""
+        print(printable(f"opcov: this run is partial. {again}{_way_back(out)}"), file=sys.stderr)
+
     try:
         run, bad_inputs = run_check(
-            models, specs, scope, resources, sources, guides=given["guides"], shard=shard
+            *(models, specs, scope, resources, sources),
+            guides=given["guides"],
+            shard=shard,
+            if_interrupted=deliver_part,
         )
     except OpcovError as error:
         raise OpcovError(f"{error}{_way_back(out)}") from None
-    run = finish(run)
-    run = with_rankings(run, weights) if weights else run
-    run = with_sources(run, xla_source.locate) if xla_source else run
-    try:
-        Run(run).save(out)
-    finally:
-        if given["as_json"]:
-            print(runfile.encode_run(run, briefly=True).decode(), end="")
-            print_backends(run.backends)
-        else:
-            print_summary(run)
-    if not given["as_json"]:
-        print_next_steps(run, out)
+    deliver(run)
     if bad_inputs:
         raise OpcovError(bad_inputs[0] + _way_back(out))
     # A shard may hold no model, or only such as have no trace.

@@ -104,6 +104,7 @@ class _Counts(msgspec.Struct):
 class _Outline(msgspec.Struct):
     traces: tuple[_Model, ...] = ()
     cases: _Counts = msgspec.field(default_factory=_Counts)
+    interrupted: bool = False
 
 
 def set_run_aside(folder: Path) -> None:
@@ -115,8 +116,8 @@ def set_run_aside(folder: Path) -> None:
     except msgspec.DecodeError:
         outline = _Outline()
     remove_own(in_folder(folder, _MADE_FROM_RUN | _guides(row.model for row in outline.traces)))
-    # A run that checked nothing is not worth the one before it.
-    if outline.cases.total or not (folder / PREVIOUS).exists():
+    # A run that checked nothing, or was cut short, is not worth the one before it.
+    if (outline.cases.total and not outline.interrupted) or not (folder / PREVIOUS).exists():
         run.replace(folder / PREVIOUS)
     else:
         run.unlink()

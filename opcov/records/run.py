@@ -18,6 +18,7 @@ from opcov.records.verdicts import (
     RouteResult,
     Tokens,
     WayOut,
+    severity_of,
 )
 
 FORMAT = 1
@@ -77,8 +78,7 @@ class Fault:
 
     @property
     def severity(self) -> str:
-        """How a user meets it. A wrong value is the worst, since nothing says that it is one."""
-        return {"wrong": "silently wrong", "timeout": "crash"}.get(self.verdict, self.verdict)
+        return severity_of(self.verdict)
 
 
 @dataclass(frozen=True)
@@ -268,6 +268,8 @@ class RunRecord:
     latent: tuple[Latent, ...] = ()
     options: Scope = field(default_factory=Scope)
     shard: Shard | None = None
+    # The user stopped it, and what it had not reached is unchecked.
+    interrupted: bool = False
     weights: dict[str, float]
     ranking: tuple[Ranked, ...]
     fallback_ranking: tuple[RankedFallback, ...]

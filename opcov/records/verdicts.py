@@ -15,11 +15,12 @@ Basis = Literal["live", "replay", "calls"]
 Result = Literal["passed", "failed", "inconclusive", "not_run"]
 Kind = Literal["lowering", "override", "aliasing", "placement", "subgraph", "program"]
 # Why a failing call does not block a model.
-Excuse = Literal["not_made", "not_met", "cast_away", "unused"]
+Excuse = Literal["not_made", "not_met", "cast_away", "unused", "other_width"]
 TokenCause = Literal["near tie", "fault", "undecided"]
 # The id of the one blocker behind every failure that 64-bit types would cure.
 NARROWING = "narrowing"
 KINK = "a different subgradient at a kink"
+OTHER_WIDTH = "its integers are right, in another dtype"
 AT_HIGHEST = "it is right at the highest matmul precision"
 
 
@@ -204,3 +205,8 @@ class WholeModel:
         """What is left of a check that did not end. The faults that it had found stand."""
         result: Result = "failed" if self.findings else "inconclusive"
         return replace(self, result=result, reason=reason, stopped=True)
+
+
+def severity_of(outcome: Outcome) -> str:
+    """How a user meets a failure. A wrong value is the worst, since nothing says that it is one."""
+    return {"wrong": "silently wrong", "timeout": "crash"}.get(outcome, outcome)

@@ -38,6 +38,7 @@ _EXCUSES: dict[Excuse, str] = {
     "not_made": "a call that the model makes only on the CPU",
     "not_met": "a call that fails alone, and not in the running model",
     "cast_away": "right values in another dtype, which the model casts away",
+    "other_width": "right integers in another dtype, which may or may not matter to the model",
     "unused": "a result that the model never uses",
 }
 

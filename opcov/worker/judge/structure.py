@@ -66,6 +66,25 @@ def narrowings(reference: Reference, result: Result) -> list[str]:
     return sorted(pairs)
 
 
+def differs_only_in_width(reference: Reference, result: Result) -> bool:
+    """Whether the outputs are the CPU's integers, though some are of another dtype."""
+
+    def is_integer(value: Any) -> bool:
+        is_tensor = isinstance(value, torch.Tensor)
+        return is_tensor and not is_inexact(value) and value.dtype != torch.bool
+
+    pairs = list(zip(reference.result.outputs, result.outputs, strict=False))
+    if reference.written or result.misplaced or len(pairs) != len(reference.result.outputs):
+        return False
+    if not all(isinstance(each, torch.Tensor) for pair in pairs for each in pair):
+        return False
+    others = [(a, b) for a, b in pairs if is_integer(a) and is_integer(b) and a.dtype != b.dtype]
+    return bool(others) and all(
+        torch.equal(a.long(), b.long()) if is_integer(a) and is_integer(b) else same_values(a, b)
+        for a, b in pairs
+    )
+
+
 def same_values(wanted: torch.Tensor, found: torch.Tensor) -> bool:
     """Whether `found` is what a transfer of `wanted` would give, narrowed or not."""
     if wanted.shape != found.shape or found.dtype not in (wanted.dtype, NARROWED.get(wanted.dtype)):

@@ -12,7 +12,7 @@ from opcov.errors import one_line
 from opcov.records.cases import Case
 from opcov.records.jobs import BUDGET, CaseJob, Stage
 from opcov.records.redaction import redacted
-from opcov.records.verdicts import FAILURES, Cause, Outcome, State, Verdict
+from opcov.records.verdicts import FAILURES, OTHER_WIDTH, Cause, Outcome, State, Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.judge import reduction
 from opcov.worker.judge.aliasing import check_aliasing
@@ -26,6 +26,7 @@ from opcov.worker.judge.blame import (
 )
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.slowness import slowness_of
+from opcov.worker.judge.structure import differs_only_in_width
 from opcov.worker.trial import Trial
 
 # A failure at a reduced size is confirmed at full size, up to this many elements.
@@ -216,13 +217,18 @@ def _verdict(backend: Backend, found: Assessment) -> Verdict:
         outcome, detail = "unchecked", "nothing in this call is on the backend"
     elif outcome == "ok" and fallbacks:
         outcome = "fallback"
-    own = own_lowering(backend, found)
+    own, result = own_lowering(backend, found), found.attempt.result
+    widths = outcome == "wrong" and result and differs_only_in_width(reference, result)
     return Verdict(
         outcome,
         detail,
         lowerings=tuple(evidence.lowerings or ([own] if own.kind == "override" else [])),
         fallbacks=() if found.failed else tuple(fallbacks),
-        notes=(*found.judgement.notes, *dict.fromkeys(found.attempt.notes)),
+        notes=(
+            *found.judgement.notes,
+            *dict.fromkeys(found.attempt.notes),
+            *[OTHER_WIDTH] * bool(widths),
+        ),
         rule=reference.rule.name,
         margin=found.judgement.margin,
         on_other_values=found.on_other_values,
