@@ -2,7 +2,8 @@
 
 import re
 import sys
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opcov.backends.descriptors import BUILT_IN, CONVERTER_PREFIX, DEFAULT_BACKEND, installed
@@ -11,11 +12,11 @@ from opcov.cli.gate_request import Request
 from opcov.errors import OpcovError
 from opcov.formats import runfile
 from opcov.formats.files import cache_folder, file_stem, short_hash
-from opcov.gate.by_diff.change import change_of
+from opcov.gate.by_diff.change import Change, change_of
 from opcov.gate.by_diff.checkout import Repository, imported_module
 from opcov.gate.by_diff.credit import LastRun
 from opcov.gate.by_diff.run import ByDiff
-from opcov.gate.by_diff.session import session
+from opcov.gate.by_diff.session import Session, session
 from opcov.gate.result import GateResult
 from opcov.runtime.environments import BackendSpec, find_interpreter, resolve_backend
 
@@ -26,7 +27,37 @@ def default_out() -> Path:
     return cache_folder() / "gate" / f"{file_stem(ascii(top.name)[1:-1])}-{short_hash(ascii(top))}"
 
 
+@dataclass(frozen=True)
+class Checkout:
+    """A backend in a git repository, and the ref that it is compared with."""
+
+    repository: Repository
+    ref: str
+    # Its package, or its one file.
+    module: Path
+    spec: BackendSpec
+    # The interpreter that has the ref's build, if that is not made from the ref's files.
+    against: BackendSpec | None
+    is_python: bool
+
+    def change(self) -> Change:
+        return change_of(self.repository, self.module, self.ref, self.is_python)
+
+    def session(self, request: Request) -> AbstractContextManager[Session]:
+        resources = replace(request.resources, scheduler=None)
+        return session(self.spec, self.against, request.scope.settings, resources)
+
+
 def compare_with_ref(ref: str, request: Request, result: GateResult) -> None:
+    checkout = find_checkout(ref, request)
+    change = checkout.change()
+    last = last_run(request, checkout.spec.name, result) if change else LastRun()
+    with checkout.session(request) as started:
+        terms = (request.deadline, request.guides, True, request.scope.ops, last)
+        ByDiff(started, change, *terms).compare(result)
+
+
+def find_checkout(ref: str, request: Request) -> Checkout:
     repository = Repository.around(Path.cwd())
     repository.commit(ref)
     modules = _modules(repository)
@@ -51,13 +82,7 @@ def compare_with_ref(ref: str, request: Request, result: GateResult) -> None:
             f"{spec.name} cannot be rebuilt from a ref. Add --against {spec.name}@PYTHON, "
             f"with an interpreter that has the build of {ref}."
         )
-    change = change_of(repository, module, ref, is_python)
-    last = _last_run(request, spec.name, result) if change else LastRun()
-    with session(
-        spec, other, request.scope.settings, replace(request.resources, scheduler=None)
-    ) as started:
-        terms = (request.deadline, request.guides, True, request.scope.ops, last)
-        ByDiff(started, change, *terms).compare(result)
+    return Checkout(repository, ref, module, spec, other, is_python)
 
 
 def _modules(repository: Repository) -> dict[str, list[Path]]:
@@ -89,7 +114,7 @@ def _backend(modules: dict[str, list[Path]], request: Request) -> BackendSpec:
     return replace(spec, label=spec.name)
 
 
-def _last_run(request: Request, backend: str, result: GateResult) -> LastRun:
+def last_run(request: Request, backend: str, result: GateResult) -> LastRun:
     if request.run is None and not (flags.OUT / runfile.NAME).exists():
         return LastRun()
     try:

@@ -39,7 +39,8 @@ def _remove_reports(given: dict[str, Any]) -> None:
         Path(given[name]) if isinstance(given.get(name), str) else None
         for name in ("out", "markdown", "junit")
     )
-    has_base = isinstance(given.get("base"), str) and not isinstance(given.get("baseline"), str)
+    has_base = isinstance(given.get("base"), str) or given.get("watch") is True
+    has_base &= not isinstance(given.get("baseline"), str)
     outputs.remove_own(outputs.of_gate(out or (None if has_base else flags.OUT), markdown, junit))
     if has_base and not out:
         from opcov.cli.gate_base import default_out
@@ -59,6 +60,10 @@ def gate(
         str | None,
         typer.Option(metavar="REF", help="Test what the work tree changes against this git ref."),
     ] = None,
+    watch: Annotated[
+        bool,
+        typer.Option("--watch", help="Gate again on every save. --base defaults to HEAD."),
+    ] = False,
     budget: Annotated[
         float | None,
         typer.Option(
@@ -119,6 +124,9 @@ def gate(
 
     require_positive("budget", budget)
     scope = flags.scope_of(context)
+    if watch:
+        _refuse(context, ("against", *_FOR_MODELS), "does not go with --watch. Leave it out.")
+        base = base or "HEAD"
     if base is None:
         _refuse(context, _FOR_CHANGES, "goes with --base REF. Add that, or leave it out.")
     elif baseline is None:
@@ -129,6 +137,7 @@ def gate(
     request = flags.record_of(
         Request,
         context,
+        base=base,
         baseline=baseline,
         targets=targets or [],
         backends=backend or [],
@@ -141,6 +150,10 @@ def gate(
         deadline=time.time() + (budget or math.inf),
         places=Places(out or flags.OUT, markdown, junit, as_json),
     )
+    if watch and base:
+        from opcov.cli import gate_watch
+
+        gate_watch.watch(base, request, budget or math.inf)
     raise typer.Exit(run_gate(request))
 
 

@@ -49,6 +49,7 @@ def conclude(
             file = repro_file(backend, found.op, found.kind, best.case.id)
             found = replace(found, repro=file, script=script, python=python)
         result.regressions.append(found)
+        result.failing.setdefault(found.op, []).extend(filter(None, [best.case]))
     for (op, change, *_), group in sorted(groups.items(), key=lambda item: -len(_models(item[1]))):
         if change == "unrun":
             detail = group[0].after.detail if group[0].after else ""

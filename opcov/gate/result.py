@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opcov.gate.policy import Change
+from opcov.records.cases import Case
 
 Answer = Literal["passed", "failed", "inconclusive"]
 EXIT_STATUS: dict[Answer, int] = {"passed": 0, "failed": 1, "inconclusive": 3}
@@ -87,6 +88,8 @@ class GateResult:
     base: str | None = None
     refresh: str | None = None
     untested_fails: bool = False
+    # By op, the plainest case of each regression, for the next gate to try first.
+    failing: dict[str, list[Case]] = field(default_factory=dict)
 
     @property
     def answer(self) -> Answer:

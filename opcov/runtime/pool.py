@@ -103,6 +103,8 @@ class Server:
         self._process: subprocess.Popen[bytes] | None = None
         self._pid = 0
         self._ready = False
+        # Called again and again while jobs run. It may raise, which abandons them.
+        self.between_results: Callable[[], None] = lambda: None
 
     def execute(self, python: str, env: Mapping[str, str], entry: str, *arguments: Any) -> None:
         """Start under an interpreter, with the handler `module:Class` made from `arguments`."""
@@ -279,6 +281,12 @@ class Pool:
                 self._begin(worker)
                 busy.append(worker)
             wait([worker.connection for worker in busy], _POLL_SECONDS)
+            try:
+                self._server.between_results()
+            except Exception:
+                for worker in busy:
+                    self._server.reap(worker)
+                raise
             for worker in list(busy):
                 finished, result = self._attend(worker)
                 if not finished:

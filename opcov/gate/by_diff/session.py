@@ -19,7 +19,7 @@ from opcov.gate.by_diff.corpus import Corpus, Index
 from opcov.gate.platforms import require_platform
 from opcov.gate.result import Gap, GateResult
 from opcov.records.backends import Settings
-from opcov.records.gate import IndexJob
+from opcov.records.gate import IndexJob, SampleJob
 from opcov.runtime.environments import BackendSpec
 from opcov.runtime.local import trusted
 from opcov.runtime.pool import Server
@@ -75,6 +75,17 @@ class Session:
         head = Build("from the work tree", self.spec, self.servers[0], root, self.resources)
         head.is_head = True
         return self.base, head
+
+    def warm_up(self, change: Change) -> None:
+        """Do now what the first gate would otherwise wait for."""
+        base, _ = self.builds(change)
+        self.prepare(base, base, change, GateResult())
+        entry = next(iter(self.corpus.entries))
+        # A worker that makes cases imports OpInfo first, which takes seconds.
+        jobs = (
+            [SampleJob(entry, "float32", (), 0, 1)] for _ in range(self.resources.worker_count())
+        )
+        list(self.plain.run(jobs))
 
     def prepare(self, base: Build, head: Build, change: Change, result: GateResult) -> None:
         """Make sure that the two can be compared, and give each its cache."""
