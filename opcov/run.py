@@ -97,7 +97,10 @@ class Run:
         ):
             if len(table) or (folder / f"{name}.csv").exists():
                 write_atomically(folder / f"{name}.csv", tables.to_csv(table))
-        texts = {"report.html": page.page(layout), WORKAROUND: workaround.workaround(layout)}
+        texts = {WORKAROUND: workaround.workaround(layout)}
+        beside = [f"{name}.csv" for name in ("models", "ops", "cases")]
+        beside += [runfile.NAME, *filter(texts.get, [WORKAROUND])]
+        texts["report.html"] = page.page(layout, beside)
         texts |= {path: self.guide(model) for model, path in layout.guides.items()}
         for (backend, blocker), row in layout.defects.items():
             for found in (found for found in row.explanations if found.repro):

@@ -1,6 +1,7 @@
 """report.html: one file that needs no network. Its scripts draw each view from the data here."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import fields
 from importlib.resources import files
 from itertools import accumulate
@@ -10,19 +11,24 @@ from urllib.parse import quote
 import jinja2
 
 from opcov.records.run import Blocker, CaseRow, Fault, ModelRow, TraceRow, View, by_view
+from opcov.records.verdicts import FAILURES
 from opcov.reports import layer_plot, ledger, patches, repairs, standing
 from opcov.reports.layout import Defect, Layout
 
 _ASSETS = files("opcov.reports")
-_SCRIPTS = ("page_parts.js", "page_lists.js", "page_layers.js", "page_details.js", "page.js")
-# For each op, the page holds its failing cases and this many of those nearest their tolerance.
-_CASES_PER_OP = 50
-_FAILING_PER_OP = 200
+_SCRIPTS = (
+    "page_parts.js",
+    "page_search.js",
+    "page_lists.js",
+    "page_layers.js",
+    "page_details.js",
+    "page.js",
+)
 # An object for the page's scripts.
 Json = dict[str, object]
 
 
-def page(layout: Layout) -> str:
+def page(layout: Layout, files_beside: Iterable[str]) -> str:
     run = layout.run
     verdicts, cases = by_view(run.verdicts), _failing_cases(layout)
     data = {
@@ -33,6 +39,7 @@ def page(layout: Layout) -> str:
         "defects": [_defect(layout, defect, cases[key]) for key, defect in layout.defects.items()],
         "models": [_model(layout, trace) for trace in run.traces],
         "backends": run.backends,
+        "files": list(files_beside),
         "ledger": list(ledger.totals(run.traces)),
     }
     environment = jinja2.Environment(autoescape=True)
@@ -54,22 +61,20 @@ def _read(name: str) -> str:
 def _view(layout: Layout, view: View, models: list[ModelRow], verdicts: list[CaseRow]) -> Json:
     ranking = [row for row in layout.run.ranking if row.view == view]
     statuses = Counter(model.status for model in models)
-    # A model that also has unchecked calls becomes incomplete, not ready.
-    last_fix = Counter(
-        max(layout.ranks[(*view, blocker.id)].rank for blocker in model.blockers)
-        for model in models
-        if model.blockers and model.status_with(()) == "ready"
-    )
-    steps = [last_fix[row.rank] for row in ranking if not row.advice]
+    unblocked = defaultdict(list)
+    for model in (model for model in models if model.blockers):
+        unblocked[max(layout.ranks[(*view, b.id)].rank for b in model.blockers)].append(model.model)
+    steps = [len(unblocked[row.rank]) for row in ranking if not row.advice]
+    numbers = {trace.model: number for number, trace in enumerate(layout.run.traces)}
     return {
         "backend": view[0],
         "mode": view[1],
         "statuses": statuses,
-        "curve": list(accumulate(steps, initial=statuses["ready"])),
-        "ranking": [_fault(row) for row in ranking],
+        "curve": list(accumulate(steps, initial=statuses["ready"] + statuses["incomplete"])),
+        "ranking": [_fault(row) | {"unblocks": unblocked[row.rank]} for row in ranking],
         "latent": [_fault(row) for row in layout.run.latent if row.view == view],
         "fallbacks": [row for row in layout.run.fallback_ranking if row.view == view],
-        "ops": _ops(verdicts),
+        "ops": _ops(verdicts, numbers),
     }
 
 
@@ -81,7 +86,10 @@ def _model(layout: Layout, trace: TraceRow) -> Json:
     model = trace.model
     return _fields(trace) | {
         "guide": quote(layout.guides[model]),
-        "opening": list(standing.opening(layout, model).items()),
+        "openings": {
+            info.name: list(standing.opening(layout, model, info.name).items())
+            for info in layout.run.backends
+        },
         "rows": [
             {
                 "backend": row.backend,
@@ -142,24 +150,25 @@ def _defect(layout: Layout, defect: Defect, cases: list[CaseRow]) -> Json:
         "example": found and _fields(found) | {"test": None},
         "aboutRepro": repairs.about_the_repro(defect, found, bool(cases)),
         "command": repairs.fix_command(layout, defect) if has_patch else None,
-        "patch": patches.patch(layout, defect, remedy.fix) if has_patch else None,
+        "patch": patches.patch(layout, patches.Offer.as_checked(defect)) if has_patch else None,
         "hasFix": remedy.fix is not None,
-        "total": len(cases),
-        "cases": list(map(_case, cases[:_FAILING_PER_OP])),
     }
 
 
-def _case(row: CaseRow) -> list[object]:
+def _case(row: CaseRow, numbers: dict[str, int]) -> list[object]:
     probe = row.probe and f"a probe: {row.probe}"
     reduced = row.reduced and f"ran at a reduced size: {row.reduced}"
     remarks = "; ".join(filter(None, (row.detail, *row.notes, probe, reduced)))
     # Only the summary tells of the views that lead to an argument.
     views = f", from {row.call}" if " > " in row.call else ""
     call = f"{row.op}({row.arguments}){views}" if row.arguments else row.call
-    return [call, row.verdict, row.margin, row.rule, remarks, row.blockers]
+    # A case can fail by a NaN or a dtype, and its margin is then that of the other elements.
+    margin = None if row.verdict in FAILURES and (row.margin or 0) <= 1 else row.margin
+    models = [numbers[model] for model in row.models]
+    return [call, row.verdict, margin, row.rule, remarks, row.blockers, models]
 
 
-def _ops(verdicts: list[CaseRow]) -> list[Json]:
+def _ops(verdicts: list[CaseRow], numbers: dict[str, int]) -> list[Json]:
     by_op = defaultdict(list)
     for row in verdicts:
         by_op[row.op].append(row)
@@ -167,7 +176,6 @@ def _ops(verdicts: list[CaseRow]) -> list[Json]:
     for op, rows in by_op.items():
         rows.sort(key=lambda row: (row.verdict == "ok", -(row.margin or 0)))
         counts = Counter(row.verdict for row in rows)
-        shown = rows[: min(len(rows) - counts["ok"], _FAILING_PER_OP) + _CASES_PER_OP]
         ops.append(
             {
                 "op": op,
@@ -175,8 +183,8 @@ def _ops(verdicts: list[CaseRow]) -> list[Json]:
                 "counts": counts,
                 "total": len(rows),
                 "models": len({model for row in rows for model in row.models}),
-                "margin": max((r.margin for r in rows if r.margin is not None), default=None),
-                "cases": list(map(_case, shown)),
+                "margin": max((r.margin or 0 for r in rows if r.verdict == "ok"), default=None),
+                "cases": [_case(row, numbers) for row in rows],
             }
         )
     return ops

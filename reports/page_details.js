@@ -1,16 +1,21 @@
 // The pages about one blocker, model or call. Each gives [title, ...content], or nothing if there is none.
 const elsewhere = (verdicts) => Object.entries(verdicts).map(([name, seen]) => [`On ${name}`, joined(seen.map(badge))]);
 
-function cases(backend, rows, total) {
-  const blamed = (row) => row[5].map((id) => defectOf({ backend, id })).filter(Boolean);
+// A run can have 100,000 cases, so each is an array, and names its models by their numbers.
+const CASE = { call: 0, verdict: 1, margin: 2, rule: 3, detail: 4, blockers: 5, models: 6 };
+
+function cases(backend, rows) {
+  const blamed = (row) => row[CASE.blockers].map((id) => defectOf({ backend, id })).filter(Boolean);
+  const callers = (row) => row[CASE.models].map((number) => data.models[number].model);
   const columns = [
-    ["Call", (row) => row[0], code, "name"],
-    ["Verdict", (row) => row[1], badge],
-    column.count("Margin", (row) => row[2]),
-    ["Rule", (row) => row[3]],
-    ["Detail", (row) => row[4], (text, row) => [text, make("small", {}, joined(blamed(row).map(defectLink)))]],
+    ["Call", (row) => row[CASE.call], code, "name"],
+    ["Verdict", (row) => row[CASE.verdict], badge],
+    ["Models", (row) => callers(row).join(" "), (_, row) => someModels(callers(row)), "name"],
+    column.count("Margin", (row) => row[CASE.margin]),
+    ["Compared by", (row) => row[CASE.rule]],
+    ["Detail", (row) => row[CASE.detail], (text, row) => [text, make("small", {}, joined(blamed(row).map(defectLink)))]],
   ];
-  return [rows.length < total && note(`${rows.length} of ${total}, failures first. cases.csv has all.`), table("cases", columns, rows)];
+  return [table("cases", columns, rows), note("These are also in ", fileLink("cases.csv"), ".")];
 }
 
 function callPage(view, query) {
@@ -18,24 +23,26 @@ function callPage(view, query) {
   return row && [
     code(row.op),
     facts([["Where", viewName(view)], ["Comes down to", joined(row.lowerings.map(code))]]),
-    cases(view.backend, row.cases, row.total),
+    cases(view.backend, row.cases),
   ];
 }
 
-function blockerPage(_, query) {
+function blockerPage(view, query) {
   const defect = defects.get(keyOf(query.get("backend"), query.get("id")));
   if (!defect) return null;
   const example = defect.example ?? {};
   const isOwn = (each) => each.backend === defect.backend && each.id === defect.id;
   const ranks = data.views.flatMap((view) => view.ranking.filter(isOwn));
   const near = [...new Set(data.views.flatMap((view) => view.latent.filter(isOwn)).flatMap((row) => row.models))];
-  const blocked = defect.models.map((model) => {
-    const own = models.get(model).blockers.filter((each) => each.backend === defect.backend);
-    return { ...own.find(isOwn), model, others: own.filter((each) => !isOwn(each)) };
+  const mode = defect.modes.includes(view.mode) ? view.mode : defect.modes[0];
+  const blocked = defect.models.flatMap((model) => {
+    const own = models.get(model).blockers.filter((each) => each.backend === defect.backend && each.modes.includes(mode));
+    return own.some(isOwn) ? [{ ...own.find(isOwn), mode, model, others: own.filter((each) => !isOwn(each)) }] : [];
   });
+  const failing = data.views.find((each) => each.backend === defect.backend && each.mode === mode).ops
+    .flatMap((row) => row.cases).filter((row) => row[CASE.blockers].includes(defect.id));
   const columns = [
     column.model,
-    ["Modes", (row) => row.modes.join(", ")],
     ["Where", (row) => row.calls.join("; ") || row.source, inline],
     ["Also needs", (row) => row.others.map((each) => each.op).join(" "), (_, row) => joined(row.others.map(defectLink)), "name"],
   ];
@@ -45,7 +52,7 @@ function blockerPage(_, query) {
   return [
     [code(defect.op), " ", badge(defect.severity)],
     facts([
-      ["Backend", `${defect.backend} · ${defect.modes.join(", ")}`],
+      ["Backend", [`${defect.backend} · `, joined(defect.modes.map((each) => (each === mode ? make("b", {}, each) : link("blocker", { backend: defect.backend, id: defect.id, mode: each }, each))))]],
       ["Rank", joined(ranks.map((row) => link("fixes", inView(row), `${row.rank} in ${row.mode}`)))],
       ["Source", defect.source && code(defect.source)],
       ["What is wrong", defect.detail],
@@ -56,11 +63,11 @@ function blockerPage(_, query) {
     example.expected && make("div", { class: "pair" },
       listing("Expected of the repro, from the CPU", example.expected, "wrapped"),
       listing(`Observed on ${defect.backend}`, example.observed ?? defect.detail, "wrapped")),
-    blocked.length > 0 && section(`Blocks ${counted(blocked.length, "model")}`, table("models", columns, blocked)),
+    blocked.length > 0 && section(`Blocks ${counted(blocked.length, "model")} in ${mode}`, table("models", columns, blocked)),
     section("What to change", paragraphs(defect.edit), defect.pieces.map((piece) => listing(piece.source, piece.text))),
     defect.kind !== "program" && section("Repro", paragraphs([defect.aboutRepro]), example.repro && listing("repro.py", example.repro)),
     defect.patch && section("Patch", paragraphs([...defect.cures, aboutPatch]), listing("Command", defect.command, "wrapped"), listing("Patch, for git apply", defect.patch, "diff")),
-    defect.total > 0 && section("Failing cases", cases(defect.backend, defect.cases, defect.total)),
+    failing.length > 0 && section(`Failing cases in ${mode}`, cases(defect.backend, failing)),
   ];
 }
 
@@ -82,12 +89,12 @@ function blockerCard(blocker) {
   );
 }
 
-function modelPage(_, query) {
+function modelPage(view, query) {
   const model = models.get(query.get("name"));
   if (!model) return null;
   const stops = (row) => model.blockers.filter((each) => each.backend === row.backend && each.modes.includes(row.mode));
   const statuses = [
-    ["Where", viewName, String, "name"], column.status,
+    ["Where", viewName, (name, row) => link("model", { name: model.model, ...inView(row) }, name), "name"], column.status,
     ["Blockers", (row) => stops(row).map((each) => each.op).join(" "), (_, row) => joined(stops(row).map(defectLink)), "name"],
     ["Evidence", (row) => row.grounds, inline],
   ];
@@ -96,12 +103,13 @@ function modelPage(_, query) {
     return items.length > 0 && section(title, bullets(items));
   };
   const plotted = model.rows.filter((row) => row.layers);
+  const blockers = model.blockers.filter((each) => each.backend === view.backend);
   const latent = model.latent.map(([backend, id]) => defectOf({ backend, id }));
   return [
     model.model,
-    make("div", { class: "card" }, facts(model.opening.map(([question, answer]) => [question.replace(/:$/, ""), inline(answer)]))),
+    make("div", { class: "card" }, facts(model.openings[view.backend].map(([question, answer]) => [question.replace(/:$/, ""), inline(answer)]))),
     section("On each backend", table("statuses", statuses, model.rows)),
-    model.blockers.length > 0 && section("Blockers, in order", model.blockers.map(blockerCard)),
+    blockers.length > 0 && section(`Blockers on ${view.backend}, in order`, blockers.map(blockerCard)),
     plotted.length > 0 && section("Error by layer", plotted.map((row) =>
       [make("h3", {}, viewName(row)), note(inline(row.layers.caption)), layerPlot(row.layers)])),
     perView("Right, but slow", (row) => row.slow.map(inline)),

@@ -5,10 +5,12 @@ const defectOf = (row) => defects.get(keyOf(row.backend, row.id));
 const withNames = (row) => ({ ...row, keywords: [...defectOf(row).names, ...row.models].join(" ") });
 const withSource = (detail, row) => [detail, row.source && make("small", {}, code(row.source))];
 
+const countedModels = (names) => [names.length, make("small", {}, someModels(names))];
+
 const column = {
   op: ["Op", (row) => row.op, (_, row) => defectLink(row), "name"],
   severity: ["Severity", (row) => row.severity, badge],
-  models: (title) => [title, (row) => row.models.length || null, (_, row) => someModels(row.models), "name"],
+  models: (title) => [title, (row) => row.models.length || null, (_, row) => countedModels(row.models), "name"],
   problem: ["What is wrong", (row) => `${row.detail} ${row.source ?? ""}`, (_, row) => withSource(row.detail, row)],
   model: ["Model", (row) => row.model, modelLink, "name"],
   view: ["Where", viewName],
@@ -17,12 +19,12 @@ const column = {
 };
 
 function curve(counts, total) {
-  const [left, right, top, bottom] = [40, 330, 12, 150];
+  const [left, right, top, bottom] = [40, 330, 30, 150];
   const x = (fixes) => left + ((right - left) * fixes) / Math.max(counts.length - 1, 1);
   const y = (ready) => bottom - ((bottom - top) * ready) / total;
   const label = (at, height, anchor, text) => make("text", { x: at, y: height, "text-anchor": anchor }, String(text));
   const steps = counts.map((ready, fixes) => `H${x(fixes)}V${y(ready)}`).join("");
-  const summary = `${counts[0]} ready now, and ${counts.at(-1)} after ${counts.length - 1} fixes`;
+  const summary = `${counts[0]} models have no blocker now, and ${counts.at(-1)} after ${counts.length - 1} fixes`;
   return make(
     "svg", { viewBox: "0 0 344 186", role: "img", "aria-label": summary },
     make("path", { class: "axis", d: `M${right},${top}H${left}V${bottom}H${right}` }),
@@ -30,7 +32,8 @@ function curve(counts, total) {
     [...new Set([0, counts[0], total])].map((ready) => label(left - 8, y(ready) + 4, "end", ready)),
     label(left, bottom + 16, "middle", 0),
     label(right, bottom + 16, "middle", counts.length - 1),
-    label((left + right) / 2, bottom + 30, "middle", "ready models, as the fixes land"),
+    label(0, 12, "start", "↑ Models with no blocker"),
+    label((left + right) / 2, bottom + 30, "middle", "Fixes made, in order →"),
   );
 }
 
@@ -55,7 +58,7 @@ function fixesPage(view) {
   const unknown = (view.statuses.incomplete ?? 0) + (view.statuses.untraced ?? 0);
   const ranked = [
     column.count("#", (row) => row.rank), column.op, column.severity,
-    column.count("Unblocks", (row) => row.models_unblocked), column.models("Blocks"),
+    ["Unblocks", (row) => row.unblocks.length, (_, row) => countedModels(row.unblocks), "name"], column.models("Blocks"),
     ...(ranking.some((row) => row.families_blocked < row.models_blocked && row.families_blocked) ? [column.count("Families", (row) => row.families_blocked)] : []),
     column.problem,
   ];
@@ -66,13 +69,14 @@ function fixesPage(view) {
     fixes.length
       ? [
           make("div", { class: "lead" }, topFix(fixes[0]), curve(view.curve, models.size)),
-          section("Fixes, in order", note("A fix unblocks the models that it completes, given those above it."), table("fixes", ranked, fixes)),
+          section("Fixes, in order", table("fixes", ranked, fixes)),
         ]
       : make("p", {}, "No lowering blocks a model here."),
     unknown > 0 && note(link("unchecked", inView(view), `${counted(unknown, "model")} could not be checked in full`), ", and may hide more."),
     changes.length > 0 && section("Changes to models", note("No lowering can fix these."), table("changes", advised, changes)),
     view.latent.length > 0 && section("Latent faults", note("These block no model here: they cannot reach its results, or only calls much like its own meet them."), table("latent", latent, view.latent.map(withNames))),
     slowSections(view),
+    section("Files beside this page", make("p", {}, joined(data.files.map(fileLink)))),
   ];
 }
 
@@ -142,16 +146,16 @@ const callColumns = [
   column.count("Cases", (row) => row.total),
   ["Failing", failing, (count) => (count ? make("span", { class: "bad" }, `✕ ${count}`) : "0"), "number"],
   ...["Imprecise", "Fallback", "Unchecked"].map((name) => column.count(name, casesThat(name.toLowerCase()))),
-  column.count("Worst margin", (row) => row.margin),
+  column.count("Closest pass", (row) => row.margin),
 ];
 
 function callRows(view) {
-  const blamed = (row) => row.cases.flatMap((each) => each[5]).map((id) => defectOf({ ...view, id })?.op);
+  const blamed = (row) => row.cases.flatMap((each) => each[CASE.blockers]).map((id) => defectOf({ ...view, id })?.op);
   const rows = view.ops.map((row) => ({ ...row, ...inView(view), keywords: [...row.lowerings, ...new Set(blamed(row))].join(" ") }));
   return rows.sort((a, b) => failing(b) - failing(a) || b.models - a.models);
 }
 
-const callsPage = (view) => ["Calls", note("A margin is the largest error as a share of its tolerance."), table("calls", callColumns, callRows(view))];
+const callsPage = (view) => ["Calls", note("Each row is one PyTorch function that the models call."), table("calls", callColumns, callRows(view))];
 
 function versionsPage() {
   const pairs = (object) => Object.entries(object).map((pair) => pair.join(" ")).join(", ");
@@ -164,18 +168,16 @@ function versionsPage() {
 
 function searchPage(_, query) {
   const wanted = (query.get("q") ?? "").trim();
-  const matches = matcher(wanted);
   const everywhere = (rows) => data.views.flatMap(rows);
-  const found = [
+  const tables = [
     ["Defects", [column.op, ["Where", (row) => `${row.backend} · ${row.modes.join(", ")}`], column.severity, column.models("Blocks"), column.problem], data.defects.map(withNames)],
     ["Models", [...modelColumns, column.view], everywhere(modelRows)],
     ["Calls", [...callColumns.slice(0, 4), column.view], everywhere(callRows)],
     ["CPU fallbacks", [...fallbackColumns, column.view], everywhere((view) => view.fallbacks)],
     ["Speed hazards", [...hazardColumns, column.view], everywhere(hazardRows)],
     ["Not checked", [...gapColumns, column.view], everywhere(gapRows)],
-  ].flatMap(([title, columns, rows]) => {
-    const kept = rows.filter((row) => matches(textOf(columns, row)));
-    return kept.length ? [section(title, table(title.toLowerCase(), columns, kept))] : [];
-  });
+  ];
+  const kept = matching(wanted, tables.map(([, ...rest]) => rest));
+  const found = tables.flatMap(([title, columns], at) => (kept[at].length ? [section(title, table(title.toLowerCase(), columns, kept[at]))] : []));
   return [`Search: ${wanted}`, found.length ? found : make("p", { role: "status" }, "Nothing matches. Try a part of an op's or a model's name.")];
 }

@@ -5,6 +5,23 @@ const models = new Map(data.models.map((model) => [model.model, model]));
 const defects = new Map(data.defects.map((defect) => [keyOf(defect.backend, defect.id), defect]));
 const FAILURES = ["missing", "error", "wrong", "crash", "timeout"];
 const ROWS = 50;
+// By the title of a column. Each table explains those that it has.
+const TERMS = new Map(Object.entries({
+  Unblocks: "the models that have no blocker left once this and the fixes above it are made.",
+  Blocks: "all the models that meet this fault, whatever else they need.",
+  Families: "the same, with variants of one architecture counted once.",
+  "Also needs": "the model's other blockers in this mode.",
+  "Rests on": "whether the model itself ran on the backend, or only each of its calls.",
+  Cases: "the distinct sets of arguments with which the models call the function. Each ran on the backend and on the CPU.",
+  Imprecise: "right but for rounding, which is worse than the CPU's.",
+  Fallback: "right, but computed on the CPU.",
+  Unchecked: "shown neither right nor wrong.",
+  Margin: "the largest error as a share of what is allowed, so that up to 1 passes.",
+  "Closest pass": "the largest error among the cases that pass, as a share of what is allowed.",
+  "Compared by": "the kind of comparison that suits the op, such as exact for one that only moves values.",
+  Near: "the models that make this call, or one much like it.",
+  Gap: "reduced means that a large call ran on shorter axes. Left out means that the trace kept a few of many calls that differ only in length.",
+}));
 
 function make(tag, attributes, ...children) {
   const node = ["svg", "path", "text"].includes(tag)
@@ -35,10 +52,16 @@ const section = (title, ...body) => make("section", {}, make("h2", {}, title), b
 const bullets = (items) => make("ul", {}, items.map((item) => make("li", {}, item)));
 const facts = (pairs) =>
   make("dl", {}, pairs.filter(([, value]) => value && value.length !== 0).map(([name, value]) => [make("dt", {}, name), make("dd", {}, value)]));
-const modelLink = (name) => link("model", { name }, name, models.get(name)?.approximate && " (approximate)");
-const defectLink = ({ backend, id, op }) => link("blocker", { backend, id }, code(op));
+// A link keeps the reader's backend and mode, unless its row has its own.
+const modelLink = (name, row) =>
+  link("model", { name, ...inView(row?.mode ? row : view) }, name, models.get(name)?.approximate && " (approximate)");
+function defectLink({ backend, id, op, mode = view.mode }) {
+  const { modes } = defects.get(keyOf(backend, id));
+  return link("blocker", { backend, id, mode: modes.includes(mode) ? mode : modes[0] }, code(op));
+}
+const fileLink = (name) => (data.files.includes(name) ? make("a", { href: name }, code(name)) : code(name));
 const someModels = (names, shown = 3) =>
-  [joined(names.slice(0, shown).map(modelLink)), names.length > shown && ` and ${names.length - shown} more`];
+  [joined(names.slice(0, shown).map((name) => modelLink(name))), names.length > shown && ` and ${names.length - shown} more`];
 
 // A symbol goes with each colour, so that the page reads without colour.
 function badge(word) {
@@ -52,9 +75,9 @@ function badge(word) {
 function inline(text) {
   const parts = [];
   let end = 0;
-  for (const found of text.matchAll(/\\([\\`*<[&])|(`+)(.+?)(?<!`)\2(?!`)|\*\*(\w+)\*\*/g)) {
+  for (const found of text.matchAll(/\\([\\`*<[&])|(`+)(.+?)(?<!`)\2(?!`)|\*\*([\w ]+)\*\*/g)) {
     const [whole, escaped, , span, bold] = found;
-    parts.push(text.slice(end, found.index), escaped ?? (bold ? make("b", {}, bold) : code(span.replace(/^ (.*) $/, "$1"))));
+    parts.push(text.slice(end, found.index), escaped ?? (bold ? make("b", {}, bold) : fileLink(span.replace(/^ (.*) $/, "$1"))));
     end = found.index + whole.length;
   }
   return [...parts, text.slice(end)];
@@ -84,17 +107,6 @@ function listing(title, text, kind) {
   return make("div", { class: "listing" }, make("div", {}, make("small", {}, title), button), body);
 }
 
-// A text matches if it has every word. An op's name in any namespace stands for it in all of them.
-function matcher(query) {
-  const plain = (text) => text.toLowerCase().replaceAll("::", ".").replace(/\b(linalg|fft|special)\./g, "$1_");
-  const qualified = /^(?:(?:torch\.ops\.)?aten|(?:torch\.)?(?:nn\.functional|tensor)|torch(?!\.ops\.|\.nn\.)|f)(\.\w+)/;
-  const words = plain(query).split(/\s+/).filter(Boolean).map((word) => qualified.exec(word)?.[1] ?? word.replace(/^torch\.ops\./, ""));
-  return (text) => {
-    const known = plain(text);
-    return words.every((word) => known.includes(word) || known.includes(word.replaceAll("_", " ")));
-  };
-}
-
 // A column is [title, a row's value to sort and search by, how to show that value, class].
 const textOf = (columns, row) => `${columns.map(([, value]) => value(row) ?? "").join(" ")} ${row.keywords ?? ""}`;
 
@@ -103,9 +115,13 @@ function table(name, columns, rows) {
   const get = (key) => here().query.get(`${name}.${key}`) ?? "";
   function set(changes) {
     const { page, query } = here();
-    for (const [key, value] of Object.entries(changes)) query[value ? "set" : "delete"](`${name}.${key}`, value);
+    for (const [key, value] of Object.entries(changes)) {
+      if (value) query.set(`${name}.${key}`, value);
+      else query.delete(`${name}.${key}`);
+    }
     history.replaceState(null, "", address(page, query));
     draw();
+    showChooser();
   }
   const body = make("tbody", { onkeydown: moveThroughRows });
   const count = make("span", { class: "note", role: "status" });
@@ -123,8 +139,8 @@ function table(name, columns, rows) {
   });
 
   function draw() {
-    const [matches, order] = [matcher(get("filter")), Number(get("sort"))];
-    const found = rows.filter((row) => !get("filter") || matches(textOf(columns, row)));
+    const order = Number(get("sort"));
+    const [found] = matching(get("filter"), [[columns, rows]]);
     const by = columns[Math.abs(order) - 1]?.[1];
     const compare = (a, b) => (a == null || b == null ? (b == null) - (a == null) : (a > b) - (a < b));
     if (by) found.sort((a, b) => Math.sign(order) * compare(by(a), by(b)));
@@ -140,7 +156,12 @@ function table(name, columns, rows) {
 
   draw();
   const tools = make("div", { class: "tools" }, filter, rows.length > ROWS && turners.map(([button]) => button), count);
-  return [(rows.length > 8 || get("filter")) && tools, make("table", { "aria-label": name }, make("thead", {}, make("tr", {}, headers)), body)];
+  const terms = columns.filter(([title]) => TERMS.has(title)).map(([title]) => [make("b", {}, `${title}: `), TERMS.get(title)]);
+  return [
+    terms.length > 0 && make("p", { class: "note terms" }, joined(terms, " ")),
+    (rows.length > 8 || get("filter")) && tools,
+    make("table", { "aria-label": name }, make("thead", {}, make("tr", {}, headers)), body),
+  ];
 }
 
 function moveThroughRows(event) {

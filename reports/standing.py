@@ -20,21 +20,20 @@ _ANSWERS = {
 _MODULE = WORKAROUND.removesuffix(".py")
 # What the workaround does, for each kind of cure.
 _CURES = {
-    **dict.fromkeys(("twin", "decomposition"), "replaces the faulty lowerings"),
+    **dict.fromkeys(("lowering", "twin", "decomposition"), "replaces the faulty lowerings"),
     "detour": "runs the faulty calls on the CPU",
-    "indexing": "mends indexing",
     "backward": "gives `backward()` the gradients that JAX computes",
 }
 
 
-def opening(layout: Layout, model: str) -> dict[str, str]:
-    """The three questions that a reader comes with, and their answers."""
-    rows = layout.models[model]
+def opening(layout: Layout, model: str, backend: str | None = None) -> dict[str, str]:
+    """The three questions that a reader comes with, answered for one backend or for all."""
+    rows = [row for row in layout.models[model] if backend in (None, row.backend)]
     statuses = (s for s in _ANSWERS if any(row.status == s for row in rows))
     answers = (f"{_ANSWERS[s]} {_where(r for r in rows if r.status == s)}." for s in statuses)
     return {
         "Does it run?": " ".join(answer[0].upper() + answer[1:] for answer in answers),
-        "Do first:": _first_step(layout, model),
+        "Do first:": _first_step(layout, model, rows),
         "Works today:": _working(layout, rows),
     }
 
@@ -46,8 +45,9 @@ def _where(rows: Iterable[ModelRow]) -> str:
     return " and ".join(f"on {code(name)} in {listed(own)}" for name, own in modes.items())
 
 
-def _first_step(layout: Layout, model: str) -> str:
-    rows, blockers = layout.models[model], layout.blockers(model)
+def _first_step(layout: Layout, model: str, rows: list[ModelRow]) -> str:
+    backends = {row.backend for row in rows}
+    blockers = {key: own for key, own in layout.blockers(model).items() if key[0] in backends}
     if blockers:
         key, modes = next(iter(blockers.items()))
         blocker, defect = next(iter(modes.values())), layout.defects[key]
@@ -93,7 +93,10 @@ def _working(layout: Layout, rows: list[ModelRow]) -> str:
         ways.append(f"Its calls are right {unrun}, though the model itself was not run.")
     ways += (f"{way_out(way)} opcov ran it so, {_where(own)}." for way, own in tried.items())
     if patched := _where(filter(is_worked_around, rows)):
-        ways.append(f"Importing `{WORKAROUND}` first makes its failing calls pass {patched}.")
+        ways.append(
+            f"Importing `{WORKAROUND}` first makes its failing calls pass {patched}. "
+            "The whole model was not shown to run with it."
+        )
     if any(way.workaround for way in tried) or patched:
         ways.append("To check it with the workaround on, add `--workaround` to the same command.")
     return " ".join(ways) or "Nothing that this run has shown."

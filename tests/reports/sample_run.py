@@ -12,6 +12,7 @@ from opcov.results.planning import with_rankings
 HOSTILE = '</script><img src=x onerror=alert(1)> `a` **b** [c](d) \'""" & ?x=#y'
 BACKENDS, MODES = ("torchax", "torch_xla"), ("eager", "export")
 MANY = 230
+OTHER_CALLS = ("torchvision.nms", "torch._grouped_mm", "torch.Tensor.to", "torch.topk")
 SOURCE = "torchax/ops/jaten.py:2204"
 REPRO = "import torch\nprint('the repro')\n"
 TEST = "class TestPool(unittest.TestCase):\n  def test_it(self):\n    pass\n"
@@ -52,12 +53,17 @@ ON_TORCHAX = {
         "hazards": (Hazard("host_read", 8, "decoder.py:22", "Keep it on the device."),),
         "fallbacks": (rows.Fallback("aten.erfcx", 4),),
     },
+    "mixed": {"status": "blocked", "blockers": (POOL,)},
     "lost": UNTRACED,
+    "starter:faster_rcnn": {},
+    "starter:gpt2": {"evidence": "live", "live": (RouteResult('module.to("jax")', "passed"),)},
 } | {f"plain{number:03}": {} for number in range(MANY)}
 
 
 def _model(name, backend, mode):
     own = ON_TORCHAX[name] if backend == "torchax" or name == "lost" else {}
+    if (name, backend, mode) == ("mixed", "torchax", "export"):
+        own = own | {"blockers": (POOL, CONV), "unchecked": ("a custom op",)}
     usual = {"status": "ready", "reason": None, "whole_model": "passed", "whole_model_reason": None}
     usual |= {"blockers": (), "fallbacks": (), "unchecked": (), "verdicts": {"ok": 1}}
     return rows.ModelRow(model=name, backend=backend, mode=mode, **usual | own)
@@ -89,7 +95,12 @@ def sample_run():
     views = [(backend, mode) for backend in BACKENDS for mode in MODES]
     calls = {fault.calls[0].op: fault for fault in (POOL, CONV)}
     calls |= dict.fromkeys(("torch.nn.functional.linear", *(f"torch.op{n}" for n in range(MANY))))
+    calls |= dict.fromkeys(OTHER_CALLS)
     verdicts = tuple(_case(op, *view, fault) for view in views for op, fault in calls.items())
+    verdicts += tuple(
+        replace(_case("torch.topk", *views[0]), case=f"k {k}", arguments=f"k={k}", models=("tied",))
+        for k in range(100, 170)
+    )
     traces = {name: rows.TraceRow(name, {"torch": "2.9"}, ()) for name in ON_TORCHAX}
     obstacle = Obstacle("data", "no such file", "Download the data.")
     traces["lost"] = replace(traces["lost"], group="models", obstacle=obstacle)

@@ -1,5 +1,6 @@
 """report.html, in a browser."""
 
+import re
 import shutil
 from urllib.parse import urlencode
 
@@ -7,7 +8,7 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from helpers import ROOT
 from playwright.sync_api import expect, sync_playwright
-from sample_run import CONV, DIFF, HOSTILE, MANY, POOL, REPRO, SOURCE, TIES, sample_run
+from sample_run import CONV, DIFF, HOSTILE, MANY, OTHER_CALLS, POOL, REPRO, SOURCE, TIES, sample_run
 
 from opcov import Run
 from opcov.formats.runfile import read_run
@@ -165,7 +166,7 @@ def test_a_model_that_is_not_ready_is_explained(page):
 
 
 def test_one_view_compares_a_model_across_backends(page):
-    assert "The backends differ on 4 models" in visit(page, "compare")
+    assert "The backends differ on 5 models" in visit(page, "compare")
     text = follow(page, "pooler", "pooler")
     statuses = page.locator("td[data-label=Status]").all_inner_texts()
     assert statuses == ["✕ blocked", "✕ blocked", "✓ ready", "✓ ready"]
@@ -214,9 +215,100 @@ def test_a_long_table_turns_sorts_and_filters(page):
         seen += names.all_inner_texts()
         page.get_by_role("button", name="Next").press("Enter")
     assert seen == sorted(set(seen))
-    assert len(seen) == MANY + 3
+    assert len(seen) == MANY + 3 + len(OTHER_CALLS)
     page.get_by_role("searchbox", name="Filter").fill("zebra")
     expect(page.get_by_role("status")).to_have_text("Nothing matches.")
+
+
+def test_clearing_a_filter_or_turning_back_undoes_it(page):
+    visit(page, "calls")
+    status, box = page.get_by_role("status"), page.get_by_role("searchbox", name="Filter")
+    at_first = status.inner_text()
+    page.get_by_role("button", name="Next").click()
+    page.get_by_role("button", name="Previous").click()
+    expect(status).to_have_text(at_first)
+    box.fill("zebra")
+    box.fill("")
+    expect(status).to_have_text(at_first)
+
+
+@pytest.mark.parametrize(
+    ("query", "wanted"),
+    [
+        ("torchvision.ops.nms", {"torchvision.nms"}),
+        ("Faster R-CNN", {"starter:faster_rcnn"}),
+        ("GPT-2", {"starter:gpt2"}),
+        ("nn.Linear", {"torch.nn.functional.linear"}),
+        ("F.grouped_mm", {"torch._grouped_mm"}),
+        ("aten.to", {"torch.Tensor.to"}),
+        ("aten.top", {"torch.topk"}),
+    ],
+)
+def test_search_takes_names_as_people_write_them(page, query, wanted):
+    page.get_by_role("searchbox", name="Search").fill(query)
+    assert set(page.locator("tbody td:first-child a").all_inner_texts()) == wanted
+
+
+def test_what_else_a_model_needs_is_of_the_mode_in_view(page):
+    needs = page.locator("tr", has_text="mixed").locator("td[data-label='Also needs']")
+    follow(page, POOL.op, POOL.op)
+    assert needs.all_inner_texts() == [""]
+    page.get_by_role("link", name="export", exact=True).click()
+    expect(needs).to_have_text(CONV.op)
+
+
+def test_unblocks_agrees_with_its_names_and_the_curve(page):
+    visit(page, "fixes?backend=torchax&mode=export")
+    cells = page.locator("td[data-label=Unblocks]").all()
+    counts = [int(cell.inner_text().split()[0]) for cell in cells]
+    assert counts == [cell.locator("a").count() for cell in cells] == [1, 2]
+    now, after, _ = map(int, re.findall(r"\d+", page.locator("svg").get_attribute("aria-label")))
+    assert after - now == sum(counts)
+
+
+def test_the_backend_and_the_filter_are_kept(page):
+    visit(page, "models")
+    page.get_by_role("searchbox", name="Filter").fill("pooler")
+    page.get_by_role("link", name="torch_xla · eager").click()
+    expect(page.locator(".views [aria-current]")).to_contain_text("torch_xla")
+    expect(page.get_by_role("searchbox", name="Filter")).to_have_value("pooler")
+    follow(page, "pooler", "pooler")
+    page.reload()
+    assert "torch_xla" in page.inner_text(".card")
+    assert "torchax" not in page.inner_text(".card")
+
+
+def test_a_calls_cases_name_their_models_and_can_all_be_filtered(page):
+    visit(page, "call?op=torch.topk")
+    page.get_by_role("searchbox", name="Filter").fill("k=169")
+    assert page.locator("td[data-label=Models]").all_inner_texts() == ["tied"]
+    # This one is wrong although its margin is small, as when it has a NaN.
+    visit(page, "call?op=torch.nn.functional.avg_pool2d")
+    assert page.locator("td[data-label=Margin]").all_inner_texts() == [""]
+
+
+def test_files_are_links(page, url):
+    visit(page, "model?name=pooler")
+    assert page.get_by_role("link", name="workaround.py").count() == 1
+    visit(page, "fixes")
+    for name in ("workaround.py", "cases.csv"):
+        address = page.get_by_role("link", name=name).evaluate("link => link.href")
+        assert address == url.replace("report.html", name)
+
+
+def test_the_page_explains_itself(page):
+    text = page.inner_text("main")
+    for wanted in ("This report says which operators", "Unblocks: the models that have no"):
+        assert wanted in text
+    assert {"↑ Models with no blocker", "Fixes made, in order →"} <= set(
+        page.locator("svg text").all_text_contents()
+    )
+    offset = page.locator("main a code").first.evaluate(
+        "e => getComputedStyle(e).textUnderlineOffset"
+    )
+    assert float(offset.removesuffix("px")) >= 4
+    assert "reduced means" in visit(page, "unchecked")
+    assert "Cases: the distinct sets of arguments" in visit(page, "calls")
 
 
 def test_the_keyboard_alone(page):
