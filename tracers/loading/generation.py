@@ -21,7 +21,10 @@ _GENERATIVE = re.compile("TEXT_TO_TEXT|MULTIMODAL_LM|SEQ_2_SEQ|CAUSAL_LM")
 
 
 class Generation(torch.nn.Module):
-    """The library's own loop with its cache, greedy and then sampled."""
+    """The library's own loop with its cache, greedy and then sampled.
+
+    A model whose generation config asks for beam search does that too.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -32,20 +35,23 @@ class Generation(torch.nn.Module):
         sampling = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9}
         sampled = self._generate(inputs, _SAMPLED_STEPS, **sampling)
         # Which token is drawn is the backend's own affair. The scores that it is drawn by are not.
-        return {
+        found = {
             "tokens": greedy["sequences"],
             "logits": torch.stack(greedy["logits"]),
             "odds": sampled["scores"][0].softmax(-1),
         }
+        if (beams := self.model.generation_config.num_beams or 1) > 1:
+            searched = self._generate(inputs, _GREEDY_STEPS, do_sample=False, num_beams=beams)
+            found["beam scores"] = searched["sequences_scores"]
+        return found
 
     def _generate(self, inputs: dict[str, Any], steps: int, **options: Any) -> Any:
         return self.model.generate(
             **inputs,
-            **options,
+            **{"num_beams": 1} | options,
             max_new_tokens=steps,
             # An early end would leave the steps that read the cache out of the trace.
             min_new_tokens=steps,
-            num_beams=1,
             return_dict_in_generate=True,
             output_logits=True,
             output_scores=True,

@@ -1,4 +1,4 @@
-"""Config values for single models, where the general rules do not give one that runs."""
+"""Settings for single models, where the general rules do not give the model that people run."""
 
 from typing import Any
 
@@ -38,3 +38,23 @@ BEST_KNOWN = (
     *("resnet50", "vit_base_patch16_224", "efficientnet_b0", "convnext_tiny"),
     *("mobilenetv3_large_100", "swin_tiny_patch4_window7_224"),
 )
+_BEAMS = {
+    "num_beams": 2,
+    "no_repeat_ngram_size": 2,
+    "forced_eos_token_id": 2,
+    "early_stopping": True,
+}
+# What the best-known checkpoints of a model type set in their generation_config.json, and what a
+# plain `generate` therefore does. The token ids are made up.
+GENERATION: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("bart", "blenderbot", "m2m_100", "mbart", "pegasus"), _BEAMS),
+    "marian": _BEAMS | {"bad_words_ids": [[5]], "renormalize_logits": True},
+    "whisper": {
+        "is_multilingual": True,
+        "lang_to_id": {"<|en|>": 20, "<|fr|>": 21},
+        "task_to_id": {"transcribe": 22, "translate": 23},
+        "no_timestamps_token_id": 24,
+        "suppress_tokens": [7, 8],
+        "begin_suppress_tokens": [9],
+    },
+}

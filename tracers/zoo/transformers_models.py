@@ -14,7 +14,7 @@ from opcov.records.modes import GENERATE
 from opcov.tracers.loading import generation
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.zoo import search, shrinking, transformers_inputs
-from opcov.tracers.zoo.exceptions import VALUES
+from opcov.tracers.zoo.exceptions import GENERATION, VALUES
 from opcov.tracers.zoo.shrinking import Plan
 
 # The library's 0.02 suits wide layers. In narrow ones it would leave attention uniform.
@@ -38,6 +38,8 @@ def build(name: str) -> Model:
         return architecture._from_config(config, dtype=torch.float32)
 
     model = search.smallest(small, transformers_inputs.candidates)
+    for setting, value in GENERATION.get(name, {}).items():
+        setattr(model.module.generation_config, setting, value)
     return dataclasses.replace(
         model,
         notes=(architecture.__name__,),
