@@ -27,8 +27,8 @@ RUN = 4
 _WHOLE, _LEAST, _SHARED = 5000, 70, 50_000
 # A converter's plans have so many times less work, since each case takes it that much longer.
 _CONVERSION_COST = 3
-# So many ops may have whole plans. More than that share the work of fewer.
-_MOST_WHOLE, _WHOLE_AMONG_MANY = 32, 8
+# So many ops may have whole plans at once. More than that share their work.
+_MOST_WHOLE = 8
 _DTYPES = ("int64", "bfloat16", "bool", "float16", "uint8", "complex64", "int8", "int32", "int16")
 # Samples and models' calls to a batch, and samples of an entry that is about another op.
 _SAMPLES, _CALLS, _FEW = 6, 24, 3
@@ -86,18 +86,19 @@ def plans_for(
     converts: bool = False,
 ) -> list["Plan"]:
     """`first` has the cases that failed in the user's last run, by the op at fault."""
-    total = sum(op.share for op in ops if op.keys)
-    scale = 1 if total <= _MOST_WHOLE else _WHOLE_AMONG_MANY / total
     cost = _CONVERSION_COST if converts else 1
     return [
-        Plan(
-            op,
-            corpus,
-            max(int(_WHOLE * op.share * scale / cost), _LEAST) if op.keys else _SHARED // cost,
-            _of(op, first),
-        )
+        Plan(op, corpus, int((_WHOLE * op.share if op.keys else _SHARED) / cost), _of(op, first))
         for op in ops
     ]
+
+
+def share_out_work(plans: Sequence["Plan"]) -> None:
+    """An op that has been shown wrong needs no more, so the others of a large change get it."""
+    own = [plan for plan in plans if plan.op.keys]
+    total = sum(plan.op.share for plan in own if not plan.is_settled)
+    for plan in own:
+        plan.work = max(int(plan.whole_work * _MOST_WHOLE / max(total, _MOST_WHOLE)), _LEAST)
 
 
 def _of(op: AffectedOp, failed: Mapping[str, Sequence[Case]]) -> list[Case]:
@@ -108,7 +109,9 @@ def _of(op: AffectedOp, failed: Mapping[str, Sequence[Case]]) -> list[Case]:
 
 class Plan:
     def __init__(self, op: AffectedOp, corpus: Corpus, work: int, first: Sequence[Case]) -> None:
-        self.op, self._corpus, self._work = op, corpus, work
+        self.op, self._corpus = op, corpus
+        # What it may spend if it has the gate to itself, and what it may spend now.
+        self.whole_work = self.work = max(work, _LEAST)
         self.runs: list[CaseRun] = []
         # Set once it has shown a regression, after which its other cases could change no answer.
         self.is_settled = False
@@ -131,8 +134,8 @@ class Plan:
             return None
         tier = self._queue[0][0]
         if self.is_searching:
-            return tier if self.spent < min(3 * self._work, self._work + _WHOLE // 2) else None
-        return tier if tier < Tier.SEARCH and self.spent < self._work else None
+            return tier if self.spent < min(3 * self.work, self.work + _WHOLE // 2) else None
+        return tier if tier < Tier.SEARCH and self.spent < self.work else None
 
     @property
     def left(self) -> int:
@@ -141,7 +144,7 @@ class Plan:
             return 0
         batches = (b for *_, own in self._queue if own.tier < Tier.SEARCH for b in (own, *own.then))
         each = self.spent / len(self.runs) if self.runs else RUN
-        return max(min(int(2 * each * sum(b.cases for b in batches)), self._work - self.spent), 1)
+        return max(min(int(2 * each * sum(b.cases for b in batches)), self.work - self.spent), 1)
 
     @property
     def waiting(self) -> int:
@@ -253,7 +256,7 @@ class Plan:
         others += (n for n in corpus.entries_of(op.callers)[0] if n not in (*own, *others))
         kinds = corpus.kinds_of(op.stems)
         indirect = [kind for kind in corpus.kinds_of(op.callers) if kind not in kinds]
-        most = _level([corpus.counts[kind] for kind in kinds], _MODEL_CALLS * self._work // _WHOLE)
+        most = _level([corpus.counts[kind] for kind in kinds], _MODEL_CALLS * self.work // _WHOLE)
         calls = [case for kind in kinds for case in corpus.cases(kind, most)]
         real = sorted((c for c in calls if _elements(c) <= _REAL_ELEMENTS), key=_elements)
         real = list({case.call.op: case for case in real}.values())[:_REAL]

@@ -10,7 +10,7 @@ from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.case_runs import CaseRun, slowdown
 from opcov.gate.by_diff.corpus import Corpus
 from opcov.gate.by_diff.locate import Locator
-from opcov.gate.by_diff.plan import Batch, Plan, Tier
+from opcov.gate.by_diff.plan import Batch, Plan, Tier, share_out_work
 from opcov.gate.by_diff.python_diff import Diff, spans_of
 from opcov.gate.conclusion import call_of, size_of
 from opcov.gate.result import Gap
@@ -55,6 +55,7 @@ class Runner:
 
     def _next_batches(self) -> list[tuple[Plan, Batch]]:
         """The plans take turns."""
+        share_out_work(self.plans)
         missed = [each for stretch in self.diff.unexecuted(self.executed) for each in stretch]
         self._watched = spans_of(missed) - self.executed
         places = {(each.file, each.first) for each in missed}
