@@ -369,3 +369,17 @@ def test_any_value_written_to_a_repeated_index_may_win(function, op, backwards):
     x = torch.arange(30.0).sin().view(6, 5)
     assert verdict_of(function, x, **{op: backwards}).outcome == "ok"
     assert verdict_of(function, x, **{op: shifted}).outcome == "wrong"
+
+
+def test_rows_that_are_in_no_group_may_hold_anything():
+    def filling(first):
+        def grouped(op, *args):
+            product = op(*args)
+            product[first:] = 7
+            return product
+
+        return grouped
+
+    given = torch.randn(6, 4), torch.randn(2, 4, 4), torch.tensor([1, 4], dtype=torch.int32)
+    found = [verdict_of(torch._grouped_mm, *given, _grouped_mm=filling(n)).outcome for n in (4, 3)]
+    assert found == ["ok", "wrong"]

@@ -27,9 +27,8 @@ def _index_part(part: Any) -> Any:
     return slice(*pytree.tree_map_only(torch.Tensor, int, bounds))
   part = pytree.tree_map_only(torch.Tensor, _index_array, part)
   if isinstance(part, (list, tuple, range)):
-    is_on_device = any(isinstance(x, jax.Array) for x in pytree.tree_leaves(part))
-    library = jnp if is_on_device else np
-    return library.asarray(part) if part else np.zeros(0, int)
+    # NumPy would make floats of an empty list.
+    return np.asarray(part or np.zeros(0, int))
   return part
 
 

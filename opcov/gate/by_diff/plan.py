@@ -122,6 +122,7 @@ class Plan:
         self._numbers, self._turns = itertools.count(), Counter[object]()
         self._used = Counter[tuple[object, ...]]()
         self._varied: set[object] = set()
+        self._dtype_sets = {frozenset[str]()}
         # The changed code that no case which was varied has executed.
         self._unvaried = set(spans_of(op.statements))
         self._push([Batch(tuple(first), Tier.FIRST, len(first))] * bool(first))
@@ -155,7 +156,18 @@ class Plan:
             else -(-self.left // RUN)
         )
 
+    @property
+    def only_searches(self) -> bool:
+        """Its work is spent, and it goes on only to find a case for a statement that has not run."""
+        return self.spent >= self.work
+
     def pop(self) -> Batch:
+        # Other samples and other models' calls take new branches more often than variations do.
+        seeds = (e for e in self._queue if e[-1].variety is None and e[0] < Tier.INDIRECT)
+        if self.only_searches and (entry := min(seeds, default=None)):
+            self._queue.remove(entry)
+            heapq.heapify(self._queue)
+            return entry[-1]
         return heapq.heappop(self._queue)[-1]
 
     def put_back(self, batch: Batch) -> None:
@@ -199,12 +211,24 @@ class Plan:
             direct = [run for run in direct if _sort(run) in self.op.constants.dtypes]
         for variety in (*wider, "values", "gradient"):
             self._vary(variety, firsts, Tier.VARIED, has_quota=False)
+        if is_seed and self.is_searching and self.op.keys:
+            # A branch on the dtype of a mask or an index needs a call that has one.
+            unlike = [run for run in direct if self._has_new_dtypes(run)]
+            self._vary("dtypes", unlike, Tier.VARIED, has_quota=False)
         for variety in wider:
             self._vary(variety, direct, Tier.VARIED)
         if is_seed and (self.op.is_named or not self.op.keys):
             self._vary("autocast", usable, Tier.FIRST if self.op.is_named else Tier.VARIED)
         for variety in wider if self.is_searching else ():
             self._vary(variety, usable, Tier.SEARCH, has_quota=False)
+
+    def _has_new_dtypes(self, run: CaseRun) -> bool:
+        """Whether it is the first with these dtypes beside that of its first tensor."""
+        first, *others = [spec.dtype for spec in run.case.tensors] or [""]
+        dtypes = frozenset(others) - {first}
+        is_new = dtypes not in self._dtype_sets
+        self._dtype_sets.add(dtypes)
+        return is_new
 
     def _is_first_to_execute(self, run: CaseRun) -> bool:
         new = (run.executed & self._unvaried) if not run.case.call.wrt else None
@@ -232,7 +256,8 @@ class Plan:
             owner = "" if self.op.keys else stem(case.call.op)
             size = run.programs[1] and run.programs[1].size
             ranks = (min(len(t.shape) // 2, 2) for t in case.tensors)
-            form = (variety, owner, sort, repr(plain), size, *ranks)
+            dtypes = frozenset(spec.dtype for spec in case.tensors)
+            form = (variety, owner, sort, dtypes, repr(plain), size, *ranks)
             is_full = self._used[variety, sort, owner] >= quota or 2 * taken[sort] >= quota
             is_full |= self._used[variety, sort] >= quota * _SHARED_OPS
             if form in self._varied or (is_full and has_quota):

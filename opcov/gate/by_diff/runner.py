@@ -88,7 +88,11 @@ class Runner:
         for plan, batch, runs in placed:
             if isinstance(batch.job, VaryJob) and batch.variety == "lengths":
                 self._measure(batch.job.case, runs)
-            waiting[plan] += _to_run(plan.op, batch, runs, compiles=not self.head.converts)
+            if plan.only_searches and batch.variety is None and not self.head.converts:
+                # Tracing is far cheaper than running, and has shown which are of any use.
+                waiting[plan] += (run for run in runs if run.reaches and run.executed)
+            else:
+                waiting[plan] += _to_run(plan.op, batch, runs, compiles=not self.head.converts)
         # A plain fault shows in a plan's first few cases, and then the others need not run.
         for runs in waiting.values():
             runs[:] = _compiled_first(runs)

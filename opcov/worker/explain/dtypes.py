@@ -35,6 +35,8 @@ def others(trial: Trial, named: Sequence[str]) -> Iterator[tuple[str, Trial]]:
     for first, rest in dict.fromkeys((*beside, *_MIXED)) if len(data) > 1 else ():
         text = f"{source.variable(data[0])} in {first} beside {rest}"
         yield text, _cast(trial, dict.fromkeys(data, rest) | {data[0]: first})
+    if masks := [slot for slot in own if slot not in data and own[slot].dtype == torch.bool]:
+        yield "uint8 masks", _cast(trial, dict.fromkeys(masks, "uint8"))
     if indices := [slot for slot in own if slot != data[0] and own[slot].dtype == torch.int64]:
         narrow = {slot: own[slot].int() for slot in indices}
         yield "int32 indices", replace(trial, tensors={**trial.tensors, **narrow})

@@ -61,6 +61,17 @@ def _select(dispatch: Dispatch, indices: torch.Tensor) -> torch.Tensor:
     return source.gather(axis, index).reshape(indices.shape)
 
 
+def grouped_rows(
+    op: str, dispatch: Dispatch, outputs: list[torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """A grouped product, less what lies past its last group, which PyTorch never writes."""
+    (product,), arguments = outputs, dispatch.arguments
+    axis = {(2, 3): 0, (3, 2): 1}.get((arguments["self"].dim(), arguments["mat2"].dim()))
+    if axis is not None and len(ends := arguments["offs"]):
+        product = product.narrow(axis, 0, int(ends[-1].clamp(0, product.shape[axis])))
+    return {"output": product}
+
+
 def invariants(op: str, dispatch: Dispatch, outputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     """The factors' product and the properties that define them."""
     parts = [t.to(torch.complex128 if t.is_complex() else torch.float64) for t in outputs]

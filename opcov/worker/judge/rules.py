@@ -128,6 +128,13 @@ RULES = (
         canonical.invariants,
         floor=32,
     ),
+    Rule(
+        "groups",
+        _is_single(_names("_grouped_mm")),
+        "normwise",
+        "rows that are in no group may hold anything",
+        canonical.grouped_rows,
+    ),
     Rule("sum", _is_sum, "sum", "terms may be added in any order, and may cancel", floor=32),
     Rule("pointwise", _is_pointwise, "elementwise", "one large element must not excuse the rest"),
     Rule("general", lambda _: True, "normwise", "rounding errors scale with the largest output"),
