@@ -123,7 +123,7 @@ def _search(
     ]
     guidance = _answers(pool, title, batches)
     for found in blockers if with_remedies else ():
-        key, cases = found[0][1].lowering.id, _spread([case for case, _ in found])
+        key, cases = found[0][1].lowering.id, spread([case for case, _ in found])
         guidance.remedies[key] = replace(guidance.remedies[key], cases=cases)
     return guidance
 
@@ -175,10 +175,10 @@ def _remedy_job(found: list[tuple[Case, Cause]], verdicts: Mapping[str, Verdict]
     cases = [case for case in cases if not case.call.exported] or cases
     is_hang = any(cause.verdict == "timeout" for _, cause in found)
     lowerings = tuple(dict.fromkeys(cause.lowering for _, cause in found))
-    return RemedyJob(found[0][1], () if is_hang else _spread(cases), lowerings)
+    return RemedyJob(found[0][1], () if is_hang else spread(cases), lowerings)
 
 
-def _spread(cases: list[Case]) -> tuple[Case, ...]:
+def spread(cases: list[Case]) -> tuple[Case, ...]:
     """The smallest cases, with each function and mode that reaches the blocker taking turns."""
     ways = defaultdict(list)
     for case in cases:

@@ -1,18 +1,19 @@
 """The defect that a user means by an op's name, and the cases by which to judge its fix."""
 
-import contextlib
 import difflib
 from collections.abc import Iterator
 
 from opcov.backends.descriptors import describe
 from opcov.checking.checker import cases_of
+from opcov.checking.explaining import spread
 from opcov.checking.selection import as_checked, matches
 from opcov.errors import OpcovError, suggestion
+from opcov.formats.tracefile import read_trace
+from opcov.gate.conclusion import size_of
 from opcov.records.cases import Case
 from opcov.records.names import base_name, without_overload
-from opcov.records.traces import Trace
 from opcov.reports.layout import Defect, Layout
-from opcov.tracers import targets
+from opcov.tracers.kinds import bundled_files
 
 _NEAREST = 3
 _MODELS = 8
@@ -85,21 +86,25 @@ def failing_cases(layout: Layout, defect: Defect) -> tuple[Case, ...]:
             f"Only your model's own values show the fault in {defect.first.op}, and a patch must "
             f"not hold those. Work from {defect.private_repro} in the output folder."
         )
-    rows = (row for (name, _), row in layout.verdicts.items() if name == defect.backend)
-    wanted = {row.case for row in rows if defect.id in row.blockers}
-    if not wanted:
+    if not (wanted := failing_ids(layout, defect)):
         raise OpcovError(
             f"Only the whole model shows the fault in {defect.first.op}, so there is no call to "
             "test a patch on. See the model's guide."
         )
     found: dict[str, Case] = {}
-    for model in (name for name in defect.models[:_MODELS] if ":" in name):
-        with contextlib.suppress(OpcovError):
-            stored = (each for each in targets.resolve([model]) if isinstance(each, Trace))
-            found |= cases_of(as_checked(trace, layout.run.options) for trace in stored)
+    # Models from all along the list, since neighbours by name tend to fail alike.
+    files, step = bundled_files(), max(len(defect.models) // _MODELS, 1)
+    for model in (name for name in defect.models[::step] if name in files):
+        found |= cases_of([as_checked(read_trace(files[model]), layout.run.options)])
     if not wanted & found.keys():
         raise OpcovError(
             f"This run does not hold the failing calls of {defect.first.op}. "
             "Check the model again, without --no-guides."
         )
-    return tuple(case for case in found.values() if case.id in wanted)
+    return spread(sorted((c for c in found.values() if c.id in wanted), key=size_of))
+
+
+def failing_ids(layout: Layout, defect: Defect) -> set[str]:
+    """There are none for a fault that only a whole model shows."""
+    rows = (row for (name, _), row in layout.verdicts.items() if name == defect.backend)
+    return {row.case for row in rows if defect.id in row.blockers}

@@ -12,7 +12,7 @@ from opcov.checking.bench import bench
 from opcov.checking.checker import BackendChecker
 from opcov.checking.explaining import Guidance, gather
 from opcov.errors import OpcovError
-from opcov.fixing.choosing import failing_cases, require_patchable
+from opcov.fixing.choosing import failing_cases, failing_ids, require_patchable
 from opcov.fixing.gate_blame import at_fault
 from opcov.fixing.line_endings import fitted
 from opcov.fixing.searching import Attempt, Search, by_cause, first_uncured, to_cure
@@ -80,11 +80,14 @@ class Fixer:
         defects = [d for d in self.layout.defects.values() if d.backend == self.backend]
         defects, stored = [d for d in defects if d.is_patchable], dict[str, Sequence[Case]]()
         for defect in defects:
+            # One whose cases are not at hand is named at the end, among those left unfixed.
             with contextlib.suppress(OpcovError):
                 stored[defect.id] = failing_cases(self.layout, defect)
         with self._searching(defects, stored) as search:
             before = search.unpatched()
             cases = _still_failing(stored, before.verdicts)
+            # Those that the backend has since fixed need no word.
+            defects = [d for d in defects if d.id in cases or d.id not in stored]
             attempt = search.extended(before)
             # One test for each is enough here, and finding more would take minutes.
             first = {key: own[:1] for key, own in cases.items() if key in attempt.candidates}
@@ -139,8 +142,7 @@ class Fixer:
         cured = tuple(filter(is_cured, defects))
         return Offer(
             cured,
-            # Of the others, those that the backend has since fixed need no word.
-            tuple(d for d in defects if d not in cured and (d.id in cases or not _has_cases(d))),
+            tuple(defect for defect in defects if defect not in cured),
             tuple(dict.fromkeys(each.fix.summary for each in attempt.candidates.values())),
             fitted(attempt.diff, search.tree),
             sum(len(cases.get(defect.id, ())) for defect in cured),
@@ -184,7 +186,7 @@ class Fixer:
         """What to try for a fault that only a running model met."""
         fault = defect.first
         cure = describe(self.backend).cure_of(None, fault.source)
-        if cure is None or _has_cases(defect):
+        if cure is None or failing_ids(self.layout, defect):
             return None
         return FixJob((), (Lowering(fault.id, fault.op, fault.source, fault.kind),), (), cure.ops)
 
@@ -220,10 +222,6 @@ def _still_failing(stored: Cases, verdicts: Mapping[str, Verdict]) -> dict[str, 
     """For each blocker that the backend has yet, the cases that its fix must make pass."""
     failing = {key: by_cause(cases, verdicts).get(key) for key, cases in stored.items()}
     return {k: to_cure([c for c, _ in own], verdicts) for k, own in failing.items() if own}
-
-
-def _has_cases(defect: Defect) -> bool:
-    return bool(defect.remedy.cases or defect.explanations)
 
 
 def _with_guidance(defect: Defect, guidance: Guidance) -> Defect:

@@ -9,7 +9,7 @@ import torch.utils._pytree as pytree
 from jax import numpy as jnp
 from torchax.ops.jaten import op
 from torchax.ops.jtorch import register_function
-from torchax.tensor import Tensor
+from torchax.tensor import OperatorNotFound, Tensor
 from torchax.view import NarrowInfo, View
 
 from opcov.backends.jax_registering import method_of
@@ -87,9 +87,7 @@ def getitem(self: Any, index: Any) -> Any:
 )
 def setitem(self: Any, index: Any, value: Any, env: Any) -> None:
   if not hasattr(self, "jax"):
-    # A tensor on the CPU may be given values from any device.
-    self[index] = env.j2t_copy(env.t2j_iso(value))
-    return
+    raise OperatorNotFound("a tensor on the CPU is PyTorch's to write to")
   self, parts = _integers_applied(self, _index_parts(index))
   array = self.jax()
   values = jnp.asarray(env.t2j_iso(env.to_xla(env.v2t_iso(value)))).astype(array.dtype)
