@@ -16,7 +16,8 @@ import runpy
 import signal
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torchvision  # noqa: F401  (torchax registers nms only if this came first)
@@ -200,23 +201,36 @@ def judge(backend: str, mode: str, dtype: torch.dtype, target: str) -> tuple[str
         for each in ("cpu", backend)
     )
     try:
-        expected = on_cpu(target)
-        is_random = error(expected[0], on_cpu(target, seed=2)[0]) > 0
-        limit = RIGHT
+        reference = reference_of(functools.partial(on_cpu, target))
         if dtype != torch.float32:
-            own = error(run(target, mode, "cpu", torch.float32)[0], expected[0])
-            limit = RIGHT_IN_HALVES + CPU_FACTOR * own
+            own = error(run(target, mode, "cpu", torch.float32)[0], reference.expected[0])
+            reference = reference._replace(limit=RIGHT_IN_HALVES + CPU_FACTOR * own)
     except Exception as failure:
         return "no reference", f"{type(failure).__name__}: {failure}"[:200]
+    return compared(reference, lambda: on_backend(target), 2 if mode in ("jit", "export") else 1)
+
+
+class Reference(NamedTuple):
+    expected: list[list[torch.Tensor]]
+    is_random: bool
+    limit: float = RIGHT
+
+
+def reference_of(on_cpu: Callable[..., Any]) -> Reference:
+    expected = on_cpu()
+    return Reference(expected, error(expected[0], on_cpu(seed=2)[0]) > 0)
+
+
+def compared(reference: Reference, on_backend: Callable[[], Any], calls: int) -> tuple[str, str]:
+    expected, is_random, limit = reference
     try:
-        observed = on_backend(target)
+        observed = on_backend()
     except Exception as failure:
         return "raises", f"{type(failure).__name__}: {failure}"[:200]
     if is_random:
         is_fresh = error(*observed) > 0 or error(*expected) == 0
         is_finite = all(tensor.isfinite().all() for tensor in observed[0])
         return "right" if is_fresh and is_finite else "differs", "random"
-    calls = 2 if mode in ("jit", "export") else 1
     worst = max(map(error, expected[:calls], observed[:calls]))
     return "right" if worst <= limit else "differs", f"error {worst:.1e}"
 

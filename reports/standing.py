@@ -134,15 +134,27 @@ def grounds(row: ModelRow) -> str:
         return f"Nothing was checked, because it could not be traced: {code(row.reason)}"
     unreached = [f"The inputs never reach {listed(row.unreached)}."] * bool(row.unreached)
     tokens = [generation(row.tokens)] if row.tokens else []
-    return " ".join(
-        (f"This rests on {prose(row.grounds)}.", _whole(row), *tokens, *unreached, *_routes(row))
-    )
+    return " ".join((*_evidence(row), _whole(row), *tokens, *unreached, *_routes(row)))
+
+
+def _evidence(row: ModelRow) -> Iterator[str]:
+    if row.evidence == "live":
+        route = f", through {code(row.live[0].route)}" if row.live else ""
+        yield f"Each of its calls was tested, and the model itself was run{route}."
+    elif row.evidence == "replay":
+        yield "Each of its calls was tested, and then all were replayed in order."
+    else:
+        yield "Each of its calls was tested alone."
+    if row.reduced:
+        yield f"Of those, {row.reduced:,} were too large, and ran on shorter axes."
+    if row.left_out:
+        yield f"The trace leaves out {row.left_out:,} more, which differ from these only in length."
 
 
 def _whole(row: ModelRow) -> str:
     reason = f": {code(row.whole_model_reason)}" if row.whole_model_reason else "."
     if row.whole_model == "not_run":
-        return f"The whole-model check was not run{reason}"
+        return f"The model itself was not run{reason}"
     if row.whole_model == "failed":
         return f"Run whole, it goes wrong{reason}"
     if row.whole_model == "inconclusive":
@@ -197,7 +209,8 @@ def _hazard(hazard: Hazard) -> str:
 def calls(blockers: Iterable[Blocker]) -> Iterator[str]:
     """Where the model meets a blocker, without what one mode repeats of another."""
     found = {}
-    for call in (call for blocker in blockers for call in blocker.calls):
+    # A fault of the program, such as tied weights, is no call, and has its own place and advice.
+    for call in (c for blocker in blockers if blocker.kind != "program" for c in blocker.calls):
         places = [
             " at ".join(code(part) for part in (site.module, site.source) if part)
             for site in call.sites[:3]

@@ -10,6 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from opcov.backends.descriptors import describe
 from opcov.errors import printable, shortened, some
 from opcov.records.backends import BackendInfo
 from opcov.records.modes import GENERATE
@@ -27,6 +28,11 @@ _REASON_LENGTH = 160
 _DETAIL_ROWS = 4
 _PIPE_WIDTH = 120
 _STYLES = {"ready": "green", "blocked": "red", "incomplete": "yellow", "untraced": "dim"}
+_EVIDENCE = {
+    "live": "each call was tested, and the model itself ran on the backend.",
+    "replay": "each call was tested, and then all were replayed in order.",
+    "calls": "each call was tested, but the model itself was not run.",
+}
 _WORST_FIRST = ("blocked", "incomplete", "untraced", "ready")
 
 
@@ -35,19 +41,24 @@ def print_backends(backends: Iterable[BackendInfo]) -> None:
     _render_backends(backends, Console(stderr=True, highlight=False))
 
 
-def print_summary(run: RunRecord) -> None:
+def print_summary(run: RunRecord, verbose: bool = False) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = max(console.width, _PIPE_WIDTH)
-    _render(run, console)
+    _render(run, console, verbose)
 
 
 def print_next_steps(run: RunRecord, folder: Path) -> None:
-    line = f"Open {folder / 'report.html'}"
+    flag = "" if folder == Path("opcov-out") else f" --run {shlex.quote(str(folder))}"
+    steps = [("To see it all, open", str(folder / "report.html"))]
     if run.ranking:
-        flag = "" if folder == Path("opcov-out") else f" --run {shlex.quote(str(folder))}"
-        line += f", or run: opcov guide {shlex.quote(run.ranking[0].models[0])}{flag}"
-    print(printable(line))
+        model = shlex.quote(run.ranking[0].models[0])
+        steps.append(("For one model's fix guide", f"opcov guide {model}{flag}"))
+    if any(describe(row.backend).patcher and not row.advice for row in run.ranking):
+        steps.append(("For a patch to the backend", f"opcov fix --all{flag} > fix.patch"))
+    print()
+    for what, how in steps:
+        print(printable(f"{what + ':':<28}{how}"))
 
 
 def as_text(run: RunRecord) -> str:
@@ -66,7 +77,7 @@ def _render_backends(backends: Iterable[BackendInfo], console: Console) -> None:
             console.print(Text(printable(line)), soft_wrap=True)
 
 
-def _render(run: RunRecord, console: Console) -> None:
+def _render(run: RunRecord, console: Console, verbose: bool = False) -> None:
     _render_backends(run.backends, console)
     console.print()
     if run.models:
@@ -74,14 +85,14 @@ def _render(run: RunRecord, console: Console) -> None:
     for part in _rankings(run):
         console.print(part)
     console.print()
-    for line in (
-        *_advice(run),
-        *_routes(run),
-        *_generations(run),
-        *_ways_out(run),
-        *_remarks(run),
-        *_evidence(run),
-    ):
+    lines = [*_advice(run), *_generations(run), *_ways_out(run), *_reasons(run)]
+    # What blocks nothing is worth its lines for one model, and would bury the findings of many.
+    if verbose or len(_architectures(run)) == 1:
+        lines += (*_routes(run), *_remarks(run), *_notes_on_one_model(run))
+    else:
+        lines += _remarks_in_brief(run)
+    lines += (*_totals(run), *(_coverage(run) if verbose else _evidence_in_brief(run)))
+    for line in lines:
         console.print(Text(printable(line)))
 
 
@@ -199,7 +210,8 @@ def _ways_out(run: RunRecord) -> Iterator[str]:
     return _some(list(dict.fromkeys(lines)), "in the guides")
 
 
-def _remarks(run: RunRecord) -> Iterator[str]:
+def _reasons(run: RunRecord) -> Iterator[str]:
+    """Why a model that has no blocker is not `ready`."""
     reasons: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     # The ledger accounts for these.
     listed = {
@@ -209,6 +221,21 @@ def _remarks(run: RunRecord) -> Iterator[str]:
         reasons[row.model, shortened(str(row.reason), _REASON_LENGTH)][row.mode] = None
     lines = [f"{model} ({', '.join(modes)}): {why}" for (model, why), modes in reasons.items()]
     yield from _some(lines, "reasons in models.csv")
+
+
+def _remarks_in_brief(run: RunRecord) -> Iterator[str]:
+    counts = {
+        "CPU fallback": len({row.op for row in run.fallback_ranking}),
+        "slow op": len({row.op for row in run.hazard_ranking}),
+        "slow model": len({r.model for r in run.models if any(not h.op for h in r.hazards)}),
+        "harmless fault": len({row.id for row in run.latent}),
+        "failing alternative route": sum(1 for _ in _routes(run)),
+    }
+    if found := ", ".join(counted(count, noun) for noun, count in counts.items() if count):
+        yield f"Found too, and blocking nothing: {found}. --verbose lists them."
+
+
+def _remarks(run: RunRecord) -> Iterator[str]:
     for backend in run.backends:
         slow = (row.op for row in run.fallback_ranking if row.backend == backend.name)
         if ops := ", ".join(dict.fromkeys(slow)):
@@ -221,13 +248,19 @@ def _remarks(run: RunRecord) -> Iterator[str]:
     for (name, mode), rows in by_view(run.latent).items():
         ops = ", ".join(dict.fromkeys(row.op for row in rows))
         yield shortened(f"Latent in {name} {mode} ({len(rows)}, see latent.csv): {ops}")
-    # What differs from the original matters most where there is one model, such as a script.
-    if len(names := {trace.model.removesuffix(f".{GENERATE}") for trace in run.traces}) == 1:
+
+
+def _architectures(run: RunRecord) -> set[str]:
+    return {trace.model.removesuffix(f".{GENERATE}") for trace in run.traces}
+
+
+def _notes_on_one_model(run: RunRecord) -> Iterator[str]:
+    """How what was checked differs from the original, as when a script's loops were cut."""
+    if len(names := _architectures(run)) == 1:
         notes = dict.fromkeys(note for trace in run.traces for note in trace.notes)
         yield from _some([f"{min(names)}: {note}" for note in notes], "notes in the guide")
-    yield from ledger.totals(run.traces)
-    if shard := run.shard:
-        yield f"This is shard {shard.index} of {shard.count}; `opcov merge` joins them."
+        unrun = (each.reason for r in run.models for each in r.live if each.route == WHOLE_SCRIPT)
+        yield from (f"The script itself was not run live: {why}." for why in dict.fromkeys(unrun))
 
 
 def _slow_lowerings(run: RunRecord) -> Iterator[str]:
@@ -251,9 +284,21 @@ def _slow_models(run: RunRecord) -> Iterator[str]:
         yield f"{model} is slowed by {kind}: {first.count} at {first.site}{more}. {first.advice}"
 
 
-def _evidence(run: RunRecord) -> Iterator[str]:
+def _totals(run: RunRecord) -> Iterator[str]:
+    if shard := run.shard:
+        yield f"This is shard {shard.index} of {shard.count}; `opcov merge` joins them."
     cached = f" {run.cases.cached:,} came from the cache." * bool(run.cases.cached)
     yield f"Cases: {_tally(Counter(row.verdict for row in run.verdicts)) or 'none'}.{cached}"
+
+
+def _evidence_in_brief(run: RunRecord) -> Iterator[str]:
+    kinds = {row.evidence for row in run.models if row.status != "untraced"}
+    yield from (f"({kind}): {meaning}" for kind, meaning in _EVIDENCE.items() if kind in kinds)
+
+
+def _coverage(run: RunRecord) -> Iterator[str]:
+    """How far the check went."""
+    yield from ledger.totals(run.traces)
     if reduced := sum(bool(row.reduced) for row in run.verdicts):
         yield f"{reduced:,} were over the size budget and ran smaller; --full-size runs them whole."
     if thinned := [row for row in run.models if row.left_out]:
@@ -273,8 +318,6 @@ def _evidence(run: RunRecord) -> Iterator[str]:
         skipped[reason].append(model)
     lines = [f"No live run of {some(models)}: {reason}." for reason, models in skipped.items()]
     yield from _some(lines, "reasons in run.json")
-    unrun = (each.reason for row in traced for each in row.live if each.route == WHOLE_SCRIPT)
-    yield from (f"The script itself was not run live: {why}." for why in dict.fromkeys(unrun))
 
 
 def _some(lines: Sequence[str], what: str) -> Iterator[str]:

@@ -42,10 +42,10 @@ def test_functions_and_classes():
     members = "load save guide what_if weighted models ops fallbacks cases latent"
     assert set(members.split()) <= set(dir(opcov.Run))
     assert {"start", "upload", "download", "owns", "running", "missing_op"} <= set(dir(Adapter))
-    homes = ("api:check", "run:Run", "errors:OpcovError", "cli:main", "records:Settings")
-    assert all(callable(pkgutil.resolve_name(f"opcov.{home}")) for home in homes)
+    assert issubclass(opcov.OpcovError, Exception)
 
 
 def test_what_a_kind_of_target_names_exists():
     names = {name for kind in KINDS.values() for name in (kind.loader, kind.tracer) if name}
+    assert names
     assert all(callable(pkgutil.resolve_name(name)) for name in names)

@@ -153,3 +153,16 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+# What PyTorch raises for a call that it does not take, and opcov for one that it cannot express.
+# Guesses at a call are tried under these. Any other exception is a fault of opcov's own.
+REFUSALS = (
+    RuntimeError,
+    TypeError,
+    ValueError,
+    IndexError,
+    ArithmeticError,
+    AssertionError,
+    Unsupported,
+)

@@ -22,7 +22,7 @@ from opcov.tracers.kinds import KINDS, Script, Unreadable
 from opcov.tracers.messages import Job, Progress, Target
 
 OFF = "it was turned off"
-STORED = "a stored trace holds no dataflow"
+STORED = "a stored trace has the model's calls, and not the model"
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def _check(
                 print(runfile.encode_run(run, briefly=True).decode(), end="")
                 print_backends(run.backends)
             else:
-                print_summary(run)
+                print_summary(run, given["verbose"])
         if not given["as_json"]:
             print_next_steps(run, out)
 

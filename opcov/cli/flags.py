@@ -61,6 +61,10 @@ Dtype = Annotated[
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", help="Also print what blocks nothing, and how far the check went."),
+]
 Ops = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Only the calls that reach these ops.")
 ]

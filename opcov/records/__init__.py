@@ -2,8 +2,3 @@
 the table of modes. Standard library only, since workers load these under a backend's own
 interpreter.
 """
-
-# Adapters are handed one, and import it from here.
-from opcov.records.backends import Settings
-
-__all__ = ["Settings"]

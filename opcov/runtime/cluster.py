@@ -79,7 +79,8 @@ class ClusterWorkers:
         self._lease = self._client.submit(_Lease, self._setup.run)
 
     def close(self) -> None:
-        with contextlib.suppress(Exception):
+        # A scheduler that has gone has nothing left to release.
+        with contextlib.suppress(OSError, RuntimeError):
             self._client.run(_release, self._setup.run, on_error="ignore")
         self._client.close()
 

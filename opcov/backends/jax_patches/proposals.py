@@ -207,11 +207,11 @@ def _cleared(draft: Draft, target: Target) -> Draft:
 
 def _removal(draft: Draft, target: Target) -> Iterator[Proposal]:
     for name in target.methods:
-        summary = f"remove the tensor class's own `{name}`, so that the op beneath it serves"
+        summary = f"delete the tensor class's own `{name}`, since PyTorch's is right"
         yield summary, draft.without_method(name)
     if (edited := _cleared(draft, target)).texts != draft.texts:
         names = _spans(map(operations.name_of, target.keys))
-        yield f"remove the backend's own {names}, so that the ops beneath it serve", edited
+        yield f"delete the backend's own {names}, since PyTorch's decomposition is right", edited
 
 
 def _decomposition(draft: Draft, target: Target) -> Iterator[Proposal]:

@@ -158,7 +158,7 @@ class Plan:
 
     @property
     def only_searches(self) -> bool:
-        """Its work is spent, and it goes on only to find a case for a statement that has not run."""
+        """Its work is spent, and it only looks for a case for a statement that has not run."""
         return self.spent >= self.work
 
     def pop(self) -> Batch:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from opcov.calls import operations, recipes
-from opcov.calls.arguments import Unsupported, short_name, tensors_in
+from opcov.calls.arguments import REFUSALS, Unsupported, short_name, tensors_in
 from opcov.calls.execute import run_on_cpu, with_arguments
 from opcov.errors import one_line
 from opcov.records.cases import Call, Case, Hostility
@@ -144,7 +144,7 @@ def _gradient(trial: Trial) -> Varied:
     call = Trial.of(as_case(trial)).call
     for count in range(len(floats), 0, -1):
         found = replace(trial, call=replace(call, grad="on", wrt=tuple(floats[:count])))
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*REFUSALS, Uncheckable):
             if any(gradient.any() for gradient in gradient_trial(found).run()):
                 yield "", None, replace(found, call=replace(found.call, unread=trial.call.unread))
 

@@ -16,6 +16,7 @@ from opcov.backends import lowering_library
 from opcov.backends.base import Adapter
 from opcov.backends.descriptors import describe
 from opcov.calls import operations
+from opcov.calls.arguments import REFUSALS
 from opcov.calls.execute import run_on_cpu
 from opcov.calls.oplog import OpLog
 from opcov.records.cases import Call
@@ -33,7 +34,7 @@ from opcov.records.guidance import (
 from opcov.records.names import without_overload
 from opcov.records.verdicts import Lowering
 from opcov.worker.backend import Backend
-from opcov.worker.judge.assess import assess
+from opcov.worker.judge.assess import Uncheckable, assess
 from opcov.worker.judge.blame import NO_GRAD
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.reduction import reduced
@@ -112,7 +113,7 @@ def _suffices(backend: Backend, job: RemedyJob, trials: list[Trial]) -> bool | N
     """Check the blame as a maintainer would, with the CPU's op as the right one."""
     # A detour can be neither compiled nor differentiated.
     plain = (replace(trial, call=replace(trial.call, jit=False)) for trial in trials)
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(*REFUSALS, Uncheckable, AttributeError):
         failing = [t for t in itertools.islice(plain, _BLAME_TRIALS) if assess(backend, t).failed]
         keys = _patcher(backend.adapter).keys_of(job.lowerings, [t.call.op for t in failing])
         if keys and failing:
@@ -151,8 +152,8 @@ def find_fix(backend: Backend, job: FixJob) -> Candidate | None:
         tuple(sorted(host)),
         (job.shipped,) if job.shipped else tuple(c for op in ops for c in _shipped(op, trials)),
     )
-    # A backend whose source is laid out in an unknown way gets no fix.
-    with contextlib.suppress(Exception):
+    # A backend whose source is laid out in an unknown way lacks what an edit looks for.
+    with contextlib.suppress(OSError, StopIteration, IndexError, AttributeError):
         return _patcher(backend.adapter).fix(breakage, obstacle, job.refused)
     return None
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from opcov.calls.arguments import Unsupported, short_name
+from opcov.calls.arguments import REFUSALS, Unsupported, short_name
 from opcov.errors import one_line
 from opcov.records.cases import Case
 from opcov.records.guidance import ExplainJob, Explanation, Tried
@@ -65,7 +65,7 @@ def _most_telling(job: ExplainJob) -> Case:
     """The first case that no stub would pass, or else the one that the fewest would."""
     counts = {}
     for case in (job.case, *job.spares):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*REFUSALS):
             trial = Trial.of(reduced(case) or case)
             counts[case.id] = len(fooled_by(trial, job.cause.lowering.op)), case
             if not counts[case.id][0]:
@@ -221,7 +221,7 @@ class _Search:
                     break
                 passes |= fails is False
             if passes and slot not in self._sources:
-                triggers.append(f"The values of `{source.variable(slot)}`, {_summary(tensor)}.")
+                triggers.append(f"The values of {self._name(slot)}, {_summary(tensor)}.")
         return triggers
 
     def _triggers(self) -> Iterator[str]:
@@ -248,23 +248,41 @@ class _Search:
                     yield f"`{name}={source.argument(value)}`: it passes {way_out}."
                     break
         for slot, tensor in trial.tensors.items():
-            name = source.variable(slot)
+            name = self._name(slot)
             changes = []
             if tensor.dtype != torch.float32:
                 cast = (tensor.real if tensor.is_complex() else tensor).float()
                 changes.append(
-                    (cast, f"`{name}` is {short_name(tensor.dtype)}: it passes as float32.")
+                    (cast, f"{name} is {short_name(tensor.dtype)}: it passes as float32.")
                 )
             if not is_inexact(tensor) and tensor.dtype != torch.bool and (tensor < 0).any():
-                changes.append((tensor.clamp(min=0), f"`{name}` holds a negative number."))
+                changes.append((tensor.clamp(min=0), f"{name} holds a negative number."))
             if tensor.dtype == torch.bool and not tensor.all():
                 changes.append(
-                    (torch.ones_like(tensor), f"The pattern in `{name}`: all true passes.")
+                    (
+                        torch.ones_like(tensor),
+                        f"{name} is false somewhere: it passes if all is true.",
+                    )
                 )
-            for values, text in changes:
-                if self._fails(replace(trial, tensors={**trial.tensors, slot: values})) is False:
-                    yield text
+                # What would be said of its dtype and pattern follows from this, if it holds.
+                empty = ~tensor.any(-1, keepdim=True)
+                if empty.any() and not empty.all() and self._passes_with(slot, tensor | empty):
+                    yield f"{name} hides a whole row: it passes if each row has a true element."
+                    continue
+            yield from (text for values, text in changes if self._passes_with(slot, values))
         yield from self._size_triggers()
+
+    def _passes_with(self, slot: int, values: torch.Tensor) -> bool:
+        trial = self._trial
+        return self._fails(replace(trial, tensors={**trial.tensors, slot: values})) is False
+
+    def _name(self, slot: int) -> str:
+        """A tensor by the name of its argument, with the variable that holds it in the repro."""
+        call, variable = self._trial.call, source.variable(slot)
+        names = variations.parameters(call, reference_for(self._trial).label)
+        given = (*zip(names, call.args, strict=False), *call.kwargs.items())
+        name = next((name for name, value in given if value == {"tensor": slot}), None)
+        return f"`{name}` (`{variable}` in the repro)" if name else f"`{variable}`"
 
     def _size_triggers(self) -> Iterator[str]:
         trial, found = self._trial, []
@@ -274,7 +292,7 @@ class _Search:
             size = trial.tensors[axes[0][0]].shape[axes[0][1]]
             if self._fails(variations.resized(trial, axes, size + 1)) is False:
                 found += axes
-                where = " and ".join(f"`{source.variable(s)}.shape[{axis}]`" for s, axis in axes)
+                where = " and ".join(f"dimension {axis} of {self._name(s)}" for s, axis in axes)
                 yield f"A size of {size} in {where}: it passes with {size + 1}."
 
 

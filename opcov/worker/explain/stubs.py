@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from opcov.calls import operations
-from opcov.calls.arguments import tensors_in
+from opcov.calls.arguments import REFUSALS, tensors_in
 from opcov.calls.execute import run_on_cpu
 from opcov.records.cases import Call
 from opcov.records.names import without_overload
@@ -72,7 +72,7 @@ def fooled_by(trial: Trial, op: str) -> set[str]:
     if reference.rule.comparison in ("structure", "distribution"):
         return set()
     for stub in stubs(trial.call, op):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*REFUSALS):
             slots = trial.on_cpu()
             returned = run_on_cpu(trial.call, slots, log=stub)
             result = Result.of(returned, {slot: slots[slot] for slot in trial.call.inputs})

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opcov.calls import operations
-from opcov.calls.arguments import BACKEND, Unsupported, decode, encode, tensors_in
+from opcov.calls.arguments import BACKEND, REFUSALS, Unsupported, decode, encode, tensors_in
 from opcov.calls.oplog import OpLog
 from opcov.records.cases import Call
 from opcov.worker.trial import Trial
@@ -51,11 +51,11 @@ def respelled(trial: Trial, key: str) -> Iterator[Trial]:
         return
     for dispatch in _dispatches(trial, differentiate="backward" in key):
         if dispatch.op in ops:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(*REFUSALS, operations.UnknownOperation):
                 yield _by_name(dispatch.op, dispatch.arguments)
             return
     for op in ops:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*REFUSALS, operations.UnknownOperation):
             positional = [p.name for p in op._schema.arguments if not p.kwarg_only]
             if len(args) <= len(positional):
                 yield _by_name(op, dict(zip(positional, args, strict=False)) | kwargs)
@@ -65,7 +65,7 @@ def _dispatches(trial: Trial, differentiate: bool) -> Sequence[Any]:
     slots, call, log = trial.on_cpu(), trial.call, OpLog()
     for tensor in slots.values() if differentiate else ():
         tensor.requires_grad_(tensor.is_floating_point() and tensor.is_leaf)
-    with contextlib.suppress(Exception), log:
+    with contextlib.suppress(*REFUSALS, operations.UnknownOperation), log:
         kwargs = {key: decode(value, slots, {}, 0) for key, value in call.kwargs.items()}
         result = operations.resolve(call.op)(*decode(call.args, slots, {}, 0), **kwargs)
         if differentiate:
@@ -85,7 +85,7 @@ def invented(op: Any) -> Iterator[Trial]:
             )
         )
         for arguments in guesses:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(*REFUSALS, operations.UnknownOperation):
                 yield _by_name(op, arguments)
                 break
 
@@ -114,6 +114,8 @@ def _by_name(op: Any, given: dict[str, Any]) -> Trial:
     parameters = op._schema.arguments
     if given.keys() - {p.name for p in parameters}:
         raise TypeError("an unknown keyword")
+    if any(not (p.name in given or p.has_default_value() or p.is_out) for p in parameters):
+        raise TypeError("an argument is missing")
     args, kwargs, kept = [], dict[str, Any](), 0
     for p in (p for p in parameters if not p.is_out):
         value = given[p.name] if p.name in given or not p.has_default_value() else p.default_value

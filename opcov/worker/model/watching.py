@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from opcov.backends.base import Adapter, InnerCall
 from opcov.calls import batching, operations
-from opcov.calls.arguments import tensors_in
+from opcov.calls.arguments import REFUSALS, tensors_in
 from opcov.calls.signatures import op_of, signature
 from opcov.records.names import base_name
 from opcov.records.op_groups import HAS_A_RATE
@@ -287,7 +287,7 @@ class BackendWatcher(Watcher):
             return
         if batching.current_levels() == () and any(map(adapter.owns, tensors_in(args))):
             name = operations.name_of(func)
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(*REFUSALS, operations.UnknownOperation):
                 operations.resolve(name)
                 on_cpu = adapter.to_host((args, kwargs))
                 self.log.novel.append(InnerCall(Lowering(key, name), func, *on_cpu))
