@@ -22,10 +22,10 @@ from opcov.formats.files import scratch_folder
 from opcov.formats.tracefile import read_trace
 from opcov.records.cases import Case
 from opcov.records.modes import DEFAULT_MODES
-from opcov.runtime.pool import Limits, Lost, Pool, Server
 from opcov.runtime.progress import progress
 from opcov.runtime.resources import Resources
-from opcov.tracers.kinds import Starter
+from opcov.runtime.worker_pool import Limits, Lost, Pool, Server
+from opcov.tracers.target_kinds import Starter
 
 CASES_PER_LOWERING = 10
 _SECONDS = 600

@@ -19,8 +19,8 @@ from pathlib import Path
 
 from measuring import opcov
 
-from opcov.checking.bench import bench
 from opcov.checking.checker import cases_of
+from opcov.checking.started_backends import start_backends
 from opcov.formats.files import file_stem, short_hash
 from opcov.formats.runfile import NAME, encode_run, read_run
 from opcov.formats.tracefile import read_trace
@@ -102,7 +102,7 @@ def screen(run: RunRecord, files: dict[Ranked, Path]) -> None:
             job = FixJob(cases[each.id], (Lowering(each.id, each.op, each.source, each.kind),))
             jobs[id(job)] = job, file.with_suffix(".found")
     if jobs:
-        with bench([resolve_backend("torchax")], run.options, Resources()) as started:
+        with start_backends([resolve_backend("torchax")], run.options, Resources()) as started:
             for done in started.checkers[0].run([job] for job, _ in jobs.values()):
                 is_found = done.job.cases and isinstance(done.result, Fix)
                 jobs[id(done.job)][1].write_text(done.result.summary if is_found else "")

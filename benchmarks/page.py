@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 from opcov import Run
 from opcov.formats.runfile import read_run
 from opcov.records.run import RunRecord
-from opcov.results.planning import with_rankings
+from opcov.results.what_ifs import with_rankings
 
 MODELS, CASES, OPS = 1000, 200_000, 250
 

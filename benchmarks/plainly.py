@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcov.calls import recipes
+from opcov.calls import input_values
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import invoke, store
 from opcov.records.cases import Case
@@ -34,7 +34,8 @@ class Plainly(Checker):
         """The outputs, the arguments afterwards, and any gradients."""
         call, devices = case.call, {"backend": device}
         slots = {
-            n: recipes.build(t).to("cpu" if t.host else device) for n, t in enumerate(case.tensors)
+            n: input_values.build(t).to("cpu" if t.host else device)
+            for n, t in enumerate(case.tensors)
         }
         for view in case.views:
             store(view, tensors_in(invoke(view, slots, devices)), slots)

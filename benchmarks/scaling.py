@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from measuring import measured, opcov
 
-from opcov.calls import recipes
+from opcov.calls import input_values
 from opcov.formats.tracefile import write_trace
 from opcov.records.cases import Call, Case
 from opcov.records.traces import Recording, Trace, Use
@@ -24,8 +24,8 @@ def trace_of(count: int) -> Trace:
     uses = []
     for number in range(count):
         values = torch.randn(2 + number % 97, 2 + number // 97)
-        spec = recipes.with_values(
-            recipes.layout_of(values, host=False, requires_grad=False), values
+        spec = input_values.with_values(
+            input_values.layout_of(values, host=False, requires_grad=False), values
         )
         uses.append(
             Use(Case(Call(_OPS[number % len(_OPS)], [{"tensor": 0}], outputs=(1,)), (spec,)))

@@ -17,7 +17,7 @@ from opcov.checking.checker import cases_of
 from opcov.formats.runfile import read_run
 from opcov.records.backends import Settings
 from opcov.runtime.environments import resolve_backend
-from opcov.runtime.pool import Limits, Lost, Pool, Server
+from opcov.runtime.worker_pool import Limits, Lost, Pool, Server
 from opcov.tracers.targets import resolve
 
 DRAWN = 100

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opcov.backends.descriptors import BUILT_IN, DEFAULT_BACKEND, default_modes
+from opcov.backends.registry import BUILT_IN, DEFAULT_BACKEND, default_modes
 from opcov.errors import OpcovError, one_line
 from opcov.formats.files import scratch_folder
 from opcov.pipeline import run_check
@@ -20,12 +20,12 @@ from opcov.run import Run
 from opcov.runtime.environments import resolve_backends
 from opcov.runtime.resources import Resources
 from opcov.tracers.job import Tracer
-from opcov.tracers.kinds import Block, InMemory
-from opcov.tracers.loading.handed import pack, without_modes
 from opcov.tracers.loading.loaders import as_model, on_the_cpu
+from opcov.tracers.loading.pickled_models import pack, without_modes
 from opcov.tracers.messages import Target
-from opcov.tracers.programs.captured import Captured
 from opcov.tracers.programs.recorder import ProgramRecorder
+from opcov.tracers.programs.to_recordings import Captured
+from opcov.tracers.target_kinds import Block, InMemory
 
 
 def check(

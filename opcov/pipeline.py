@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opcov.checking import selection
-from opcov.checking.bench import Models, bench
+from opcov.checking.started_backends import Models, start_backends
 from opcov.records.options import Scope, Sources
 from opcov.records.run import RunRecord, Shard
 from opcov.results.summary import summarise
 from opcov.runtime.environments import BackendSpec
+from opcov.runtime.fork_server import Handler
 from opcov.runtime.resources import Resources
-from opcov.runtime.server import Handler
 from opcov.tracers.targets import name_of
 
 
@@ -32,7 +32,7 @@ def run_check(
     """
     if scope.ops:
         scope = replace(scope, whole_model=False)
-    with bench(backends, scope, resources) as started:
+    with start_backends(backends, scope, resources) as started:
         traced = started.trace(selection.shard_of(models, name_of, shard), sources, make_tracer)
         chosen = started.select(traced, may_be_empty=shard is not None)
         checks, stop = [], None

@@ -15,8 +15,8 @@ from opcov.formats.private import write_private
 from opcov.formats.weights import check_weights
 from opcov.records.run import RunRecord
 from opcov.reports import guides, ledger, notebook, page, tables, terminal, workaround
-from opcov.reports.layout import WORKAROUND, Layout
-from opcov.results import planning
+from opcov.reports.run_layout import WORKAROUND, Layout
+from opcov.results import what_ifs
 
 
 class Run:
@@ -67,11 +67,11 @@ class Run:
     def weighted(self, weights: Mapping[str, float]) -> "Run":
         """The same run, ranked with these weights. Other models weigh 1."""
         checked = check_weights(weights, self._layout.guides)
-        return Run(planning.with_rankings(self._run, checked))
+        return Run(what_ifs.with_rankings(self._run, checked))
 
     def what_if(self, ops: str | Iterable[str]) -> pd.DataFrame:
         """The status and remaining blockers of each blocked model, were these ops fixed."""
-        rows = planning.what_if(self._run, [ops] if isinstance(ops, str) else ops)
+        rows = what_ifs.what_if(self._run, [ops] if isinstance(ops, str) else ops)
         return tables.models(rows, "model backend mode status blockers")
 
     def guide(self, model: str) -> str:

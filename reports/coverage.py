@@ -36,7 +36,7 @@ def as_text(backend: Coverage) -> str:
     lines.append("")
     failing = [row.op for row in backend.ops if row.seen == "fails"]
     absent = [row.op for row in backend.ops if row.core and row.support == "absent"]
-    for title, ops in (("Seen to fail", failing), ("Core and absent", absent)):
+    for title, ops in (("Examination to fail", failing), ("Core and absent", absent)):
         if ops:
             more = f" and {len(ops) - _NAMED} more" if len(ops) > _NAMED else ""
             lines.append(printable(f"  {title}: {', '.join(ops[:_NAMED])}{more}"))

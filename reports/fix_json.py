@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.records.cases import Case
 from opcov.reports import patches
-from opcov.reports.layout import Defect, Layout
+from opcov.reports.fix_instructions import check_command, where_to_edit
 from opcov.reports.patches import Offer
-from opcov.reports.repairs import check_command, where_to_edit
+from opcov.reports.run_layout import Defect, Layout
 
 
 def of_one(layout: Layout, offer: Offer, cases: Sequence[Case], run: Path) -> dict[str, Any]:

@@ -3,21 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.records.run import Blocker, Latent, ModelRow
-from opcov.reports import layer_plot, repairs, standing
-from opcov.reports.layout import Defect, Layout
+from opcov.reports import fix_instructions, layer_plot, status_sentences
 from opcov.reports.markdown import block, bullets, code, listed, prose
+from opcov.reports.run_layout import Defect, Layout
 
 
 def guide(layout: Layout, model: str) -> str:
     trace, rows = layout.traces[model], layout.models[model]
-    opening = standing.opening(layout, model).items()
+    opening = status_sentences.opening(layout, model).items()
     parts = [
         f"# {code(model)}",
         bullets(f"**{question}** {answer}" for question, answer in opening),
         "## Status",
-        bullets(_per_view(rows, lambda row: [f"**{row.status}**. {standing.grounds(row)}"])),
+        bullets(
+            _per_view(rows, lambda row: [f"**{row.status}**. {status_sentences.grounds(row)}"])
+        ),
     ]
     if trace.notes:
         parts.append(f"Traced as: {code('; '.join(trace.notes))}")
@@ -32,7 +34,7 @@ def guide(layout: Layout, model: str) -> str:
     for row in plotted:
         parts += [f"### {code(row.backend)} in {code(row.mode)}", layer_plot.caption(row.layers)]
         parts.append(block(layer_plot.plot(row.layers), "text"))
-    if slow := bullets(_per_view(rows, standing.slowdowns)):
+    if slow := bullets(_per_view(rows, status_sentences.slowdowns)):
         parts += ["## Right, but slow", slow]
     if unchecked := bullets(_per_view(rows, lambda row: map(code, row.unchecked))):
         parts += ["## Not checked", unchecked]
@@ -63,7 +65,7 @@ def _blocker(
 ) -> Iterator[str]:
     blocker = next(iter(modes.values()))
     facts = [f"**Modes:** {listed(modes)}", f"**What is wrong:** {code(blocker.detail)}"]
-    facts += [f"**The model calls** {line}" for line in standing.calls(modes.values())]
+    facts += [f"**The model calls** {line}" for line in status_sentences.calls(modes.values())]
     explanation = layout.explanation(defect.backend, blocker)
     if explanation and explanation.triggers:
         triggers = "".join(f"\n  - {prose(trigger)}" for trigger in explanation.triggers)
@@ -100,19 +102,20 @@ def _latent(layout: Layout, defect: Defect, rows: list[Latent]) -> Iterator[str]
 def _fix_and_repro(layout: Layout, defect: Defect, fault: Blocker | Latent) -> Iterator[str]:
     found = layout.explanation(defect.backend, fault)
     yield "#### Fix"
-    yield from repairs.where_to_edit(defect)
-    yield from repairs.known_cures(defect.remedy)
+    yield from fix_instructions.where_to_edit(defect)
+    yield from fix_instructions.known_cures(defect.remedy)
     if defect.is_patchable and found and found.test:
         what = "the fix, once it passes the gate, and" if defect.remedy.fix else ""
-        command = code(repairs.fix_command(layout, defect))
+        command = code(fix_instructions.fix_command(layout, defect))
         yield " ".join(filter(None, (command, "prints a patch with", what, "a regression test.")))
         if describe(defect.backend).is_python:
+            check = code(fix_instructions.check_command(layout, defect))
             yield (
-                f"If you write the fix yourself, run {code(repairs.check_command(layout, defect))} "
-                "in the checkout. It exits 0 once the failing calls pass, and the gate does too."
+                f"If you write the fix yourself, run {check} in the checkout. "
+                "It exits 0 once the failing calls pass, and the gate does too."
             )
     yield "#### Repro"
-    text = repairs.about_the_repro(defect, found, bool(fault.cases))
+    text = fix_instructions.about_the_repro(defect, found, bool(fault.cases))
     if found and found.repro:
         file = layout.repros[defect.backend, defect.id, found.case]
         yield f"[{code(file)}](../{file}): {text}"

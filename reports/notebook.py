@@ -3,7 +3,7 @@
 import pandas as pd
 
 from opcov.errors import printable, some
-from opcov.reports.layout import Layout
+from opcov.reports.run_layout import Layout
 from opcov.reports.tables import frame
 
 _ROWS = 20

@@ -12,8 +12,8 @@ import jinja2
 
 from opcov.records.run import Blocker, CaseRow, Fault, ModelRow, TraceRow, View, by_view
 from opcov.records.verdicts import FAILURES
-from opcov.reports import layer_plot, ledger, patches, repairs, standing
-from opcov.reports.layout import Defect, Layout
+from opcov.reports import fix_instructions, layer_plot, ledger, patches, status_sentences
+from opcov.reports.run_layout import Defect, Layout
 
 _ASSETS = files("opcov.reports")
 _SCRIPTS = (
@@ -87,7 +87,7 @@ def _model(layout: Layout, trace: TraceRow) -> Json:
     return _fields(trace) | {
         "guide": quote(layout.guides[model]),
         "openings": {
-            info.name: list(standing.opening(layout, model, info.name).items())
+            info.name: list(status_sentences.opening(layout, model, info.name).items())
             for info in layout.run.backends
         },
         "rows": [
@@ -96,9 +96,9 @@ def _model(layout: Layout, trace: TraceRow) -> Json:
                 "mode": row.mode,
                 "status": row.status,
                 "basis": "nothing" if row.status == "untraced" else row.grounds,
-                "grounds": standing.grounds(row),
-                "gaps": list(standing.gaps(row)),
-                "slow": list(standing.slowdowns(row)),
+                "grounds": status_sentences.grounds(row),
+                "gaps": list(status_sentences.gaps(row)),
+                "slow": list(status_sentences.slowdowns(row)),
                 "hazards": row.hazards,
                 "layers": _layers(row) if row.layers else None,
             }
@@ -121,7 +121,7 @@ def _met(layout: Layout, backend: str, modes: dict[str, Blocker]) -> Json:
     return _fault(first) | {
         "backend": backend,
         "modes": list(modes),
-        "calls": list(standing.calls(modes.values())),
+        "calls": list(status_sentences.calls(modes.values())),
         "elsewhere": layout.elsewhere(backend, cases),
     }
 
@@ -144,12 +144,12 @@ def _defect(layout: Layout, defect: Defect, cases: list[CaseRow]) -> Json:
         "patchable": defect.is_patchable,
         "names": sorted(names),
         "elsewhere": layout.elsewhere(defect.backend, [row.case for row in cases]),
-        "edit": list(repairs.where_to_edit(defect)),
-        "cures": list(repairs.known_cures(remedy)),
+        "edit": list(fix_instructions.where_to_edit(defect)),
+        "cures": list(fix_instructions.known_cures(remedy)),
         "pieces": remedy.pieces,
         "example": found and _fields(found) | {"test": None},
-        "aboutRepro": repairs.about_the_repro(defect, found, bool(cases)),
-        "command": repairs.fix_command(layout, defect) if has_patch else None,
+        "aboutRepro": fix_instructions.about_the_repro(defect, found, bool(cases)),
+        "command": fix_instructions.fix_command(layout, defect) if has_patch else None,
         "patch": patches.patch(layout, patches.Offer.as_checked(defect)) if has_patch else None,
         "hasFix": remedy.fix is not None,
     }

@@ -8,9 +8,9 @@ from pathlib import PurePath
 
 from opcov.errors import printable
 from opcov.formats.files import short_hash
-from opcov.reports.layout import Defect, Layout
+from opcov.reports.fix_instructions import where_to_edit
 from opcov.reports.markdown import counted
-from opcov.reports.repairs import where_to_edit
+from opcov.reports.run_layout import Defect, Layout
 
 
 @dataclass(frozen=True)

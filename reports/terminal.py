@@ -10,14 +10,14 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.errors import printable, shortened, some
 from opcov.records.backends import BackendInfo
 from opcov.records.modes import GENERATE
 from opcov.records.run import ModelRow, RunRecord, View, by_view
 from opcov.records.verdicts import Hazard
-from opcov.records.wholes import WHOLE_SCRIPT
-from opcov.reports import ledger, standing
+from opcov.records.whole_model_jobs import WHOLE_SCRIPT
+from opcov.reports import ledger, status_sentences
 from opcov.reports.markdown import counted
 
 _MODEL_ROWS = 12
@@ -197,13 +197,15 @@ def _routes(run: RunRecord) -> Iterator[str]:
 def _generations(run: RunRecord) -> Iterator[str]:
     """Among many models, only those whose tokens differ."""
     rows = (r for r in run.models if r.tokens and (r.tokens.step or len(run.traces) == 1))
-    lines = (f"{row.model}: {standing.generation(row.tokens)}" for row in rows if row.tokens)
+    lines = (
+        f"{row.model}: {status_sentences.generation(row.tokens)}" for row in rows if row.tokens
+    )
     return _some(list(dict.fromkeys(lines)), "in the guides")
 
 
 def _ways_out(run: RunRecord) -> Iterator[str]:
     lines = (
-        f"To run {row.model} on {row.backend} today: {standing.way_out(row.way_out)}"
+        f"To run {row.model} on {row.backend} today: {status_sentences.way_out(row.way_out)}"
         for row in run.models
         if row.way_out
     )

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from importlib.resources import files
 
 from opcov.backends import lowering_library
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.errors import printable
 from opcov.records.guidance import JAX_GRADIENTS, Cure
 from opcov.records.modes import MODES
 from opcov.records.run import Ranked
-from opcov.reports.layout import Layout
+from opcov.reports.run_layout import Layout
 
 _TAIL = """
 for kind, name in CURES:

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from opcov.formats.runfile import read_run
 from opcov.formats.tracefile import read_trace
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 from opcov.records.run import RunRecord
 from opcov.reports.markdown import code
-from opcov.tracers.kinds import bundled_files
+from opcov.tracers.target_kinds import bundled_files
 
 SAMPLES = 6
 _WIDTH = 110

@@ -5,13 +5,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from opcov.checking.bench import bench
+from opcov.checking.started_backends import start_backends
 from opcov.formats.tracefile import write_trace
 from opcov.records.options import Scope, Sources
 from opcov.runtime.resources import Resources
-from opcov.tracers.kinds import PythonFile, Starter
 from opcov.tracers.loading.weights import NOTE
 from opcov.tracers.messages import Target
+from opcov.tracers.target_kinds import PythonFile, Starter
 from opcov.tracers.zoo import suite
 
 MODELS = Path(__file__).with_name("starter_models.py")
@@ -37,7 +37,7 @@ def main(names: list[str]) -> None:
         else Target(f"{Starter.name}:{name}", PythonFile.name, str(MODELS), name)
         for name in names
     ]
-    with bench((), Scope(_MODES, whole_model=False), Resources()) as started:
+    with start_backends((), Scope(_MODES, whole_model=False), Resources()) as started:
         traced = started.trace(targets, Sources())
     for name, each in zip(names, traced, strict=True):
         if error := each.trace.modes["eager"].error:

@@ -22,9 +22,9 @@ from opcov.reports import ledger
 from opcov.results.summary import trace_row
 from opcov.runtime.resources import Resources
 from opcov.tracers.bundles import SUFFIX
-from opcov.tracers.kinds import bundled_files
+from opcov.tracers.target_kinds import bundled_files
 from opcov.tracers.zoo import suite
-from opcov.tracers.zoo.sharing import SharedCases
+from opcov.tracers.zoo.shared_cases import SharedCases
 
 
 def listed(work: Path) -> Iterator[tuple[str, Path]]:

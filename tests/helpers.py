@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcov.backends.base import Adapter
-from opcov.checking.bench import bench
+from opcov.checking.started_backends import start_backends
 from opcov.records.backends import Settings
 from opcov.records.options import Scope
 from opcov.runtime.environments import resolve_backend
@@ -111,6 +111,6 @@ def verdict_of(function, *args, **replacements):
 def in_a_worker(cases, settings, backend="torchax"):
     """The verdicts of a real backend, in the order of the cases."""
     scope, resources = Scope(settings=settings), Resources(cache=False)
-    with bench([resolve_backend(backend)], scope, resources) as started:
+    with start_backends([resolve_backend(backend)], scope, resources) as started:
         found = started.checkers[0].verdicts(cases)
     return [found[case.id] for case in cases]

@@ -9,7 +9,7 @@ import typer
 import opcov
 from opcov.backends.base import Adapter
 from opcov.cli.app import app
-from opcov.tracers.kinds import KINDS
+from opcov.tracers.target_kinds import KINDS
 
 SHARED = "--mode --dtype --out --samples --workers --memory"
 ON_A_BACKEND = f"{SHARED} --backend --x64 --import --cache --no-cache --scheduler --timeout"

@@ -12,7 +12,7 @@ import torch._dynamo
 import torch.export._trace
 
 from opcov.calls.graph import Graph
-from opcov.calls.nesting import reachable_tensors
+from opcov.calls.nested_tensors import reachable_tensors
 from opcov.calls.private_values import PrivateIntegers
 from opcov.errors import OpcovError, one_line, shortened
 from opcov.records.modes import MODES
@@ -20,11 +20,11 @@ from opcov.records.redaction import redacted
 from opcov.records.traces import Recording, Trace
 from opcov.tracers.cases.anonymous import with_stand_ins
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.tracers.loading.handed import handed
 from opcov.tracers.loading.loaders import Model, seed_everything
+from opcov.tracers.loading.pickled_models import handed
 from opcov.tracers.messages import Job, NoSuchModel, Progress
+from opcov.tracers.recording.call_sites import explained
 from opcov.tracers.recording.recorders import ModelRecorder
-from opcov.tracers.recording.sites import explained
 
 _OWN_FAULT = "the model runs, and a fault in opcov kept it from being recorded"
 _LIBRARY_NAMES = (

@@ -7,7 +7,7 @@ from opcov.errors import OpcovError, encodable
 from opcov.records.modes import in_order, recording_of
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace
-from opcov.records.wholes import Rerun
+from opcov.records.whole_model_jobs import Rerun
 
 OPINFO_MODULE = "torch.testing._internal.common_methods_invocations"
 

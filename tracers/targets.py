@@ -10,7 +10,8 @@ from opcov.errors import OpcovError, suggestion
 from opcov.formats.tracefile import read_trace
 from opcov.records.options import Sources
 from opcov.records.traces import Trace
-from opcov.tracers.kinds import (
+from opcov.tracers.messages import Target
+from opcov.tracers.target_kinds import (
     KINDS,
     PREFIXED,
     PythonFile,
@@ -21,7 +22,6 @@ from opcov.tracers.kinds import (
     Unreadable,
     unknown_target,
 )
-from opcov.tracers.messages import Target
 
 _BUILD = "build"
 _FUNCTION = re.compile(r"(.+):([^\W\d]\w*)", re.DOTALL)

@@ -128,7 +128,7 @@ def _traits(op: str, node: ast.FunctionDef) -> set[str]:
     """What PyTorch says that the op takes, so that few faults are put where they cannot matter."""
     import torch
 
-    from opcov.records.stems import stem
+    from opcov.records.op_stems import stem
     from opcov.tracers.loading.opinfo import entries
 
     name = stem(op)

@@ -45,7 +45,7 @@ from opcov.gate.by_diff.run import ByDiff
 from opcov.gate.by_diff.session import Session, session
 from opcov.gate.result import GateResult
 from opcov.records.backends import Settings
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 from opcov.runtime.environments import resolve_backend
 from opcov.runtime.resources import Resources
 

@@ -13,9 +13,9 @@ from torch.export.passes import move_to_device_pass
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opcov.backends import cures, device_messages
+from opcov.backends import device_messages, workaround_prelude
 from opcov.backends.converted_calls import ConvertedCalls
-from opcov.backends.descriptors import DEVICE_PREFIX
+from opcov.backends.registry import DEVICE_PREFIX
 from opcov.calls import gradients
 from opcov.calls.arguments import tensors_in
 from opcov.calls.operations import resolve
@@ -23,7 +23,7 @@ from opcov.records.backends import Setting, Settings
 from opcov.records.gate import Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 from opcov.records.verdicts import Lowering
 
 _COMPOSITE = (
@@ -106,7 +106,7 @@ class Adapter:
     # The class that knows how users run a whole module on this backend.
     routes = "opcov.backends.routes:Routes"
     # The modules of small scripts by which the gate tests what no call or route reaches.
-    scripts: tuple[str, ...] = ("opcov.backends.device_scripts",)
+    scripts: tuple[str, ...] = ("opcov.backends.device_gate_scripts",)
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
@@ -311,7 +311,11 @@ class Adapter:
     def curing(self, cure: Cure) -> AbstractContextManager[Any]:
         """Run calls with the cure in place of the op's lowering."""
         op = resolve(cure.ops[0])
-        stand_in = cures.twin(op) if cure.kind == "twin" else cures.decomposition(op)
+        stand_in = (
+            workaround_prelude.twin(op)
+            if cure.kind == "twin"
+            else workaround_prelude.decomposition(op)
+        )
         return self._overlaid(_Substitute(op, stand_in))
 
     def bypassing(self, ops: Collection[str]) -> AbstractContextManager[Any] | None:

@@ -17,9 +17,9 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from opcov.calls.arguments import Unsupported, tensors_in
+from opcov.calls.dispatch_log import OpLog, storage_of
 from opcov.calls.execute import cpu_autocast, invoke, run_on_cpu, store
 from opcov.calls.exporting import as_returned, export
-from opcov.calls.oplog import OpLog, storage_of
 from opcov.errors import one_line
 from opcov.records.cases import Call
 

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opcov.backends.base import Adapter, Dialect
-from opcov.backends.descriptors import converter_target
+from opcov.backends.registry import converter_target
 from opcov.calls.exporting import as_returned, as_tensor, export
 from opcov.errors import OpcovError, suggestion
 from opcov.records.jobs import Code

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 
 _OP = r"'(\w+::[\w.]+)'"
 # The dispatcher's and MPS's words, and then torch_tpu's, whose error has had several classes.

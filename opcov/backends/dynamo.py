@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from opcov.calls import operations
 from opcov.calls.arguments import tensors_in
-from opcov.calls.signatures import signature
+from opcov.calls.call_keys import signature
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import torch
 
-from opcov.backends import jax_speed
+from opcov.backends import jax_compile_overhead
 from opcov.backends.base import Adapter
 from opcov.backends.routes import (
     BACKWARD,
@@ -22,7 +22,7 @@ from opcov.backends.routes import (
     Routes,
     by_call,
 )
-from opcov.calls.nesting import reachable_tensors, with_tensors
+from opcov.calls.nested_tensors import reachable_tensors, with_tensors
 from opcov.records.guidance import JAX_GRADIENTS
 
 
@@ -35,7 +35,7 @@ class JaxRoutes(Routes):
         self._interop = importlib.import_module(f"{adapter.package.__name__}.interop")
 
     def move(self, module: torch.nn.Module) -> None:
-        with jax_speed.placing_without_compiling():
+        with jax_compile_overhead.placing_without_compiling():
             super().move(module)
 
     def of_a_script(self, takes_gradients: bool) -> list[Route]:

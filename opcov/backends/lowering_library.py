@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 
 BACKEND = "torchax"
 _PACKAGE = "opcov.backends.torchax_lowerings"

@@ -15,13 +15,13 @@ from torch.export import ExportedProgram
 from opcov.backends.base import Dialect
 from opcov.backends.converter import Converter
 from opcov.backends.fingerprint import digest_files, files_of, short_path
-from opcov.backends.reach import Reach
+from opcov.backends.reachable_code import Reach
 from opcov.calls import operations
 from opcov.errors import one_line
 from opcov.records.backends import Settings
 from opcov.records.gate import Entry, Outline
 from opcov.records.jobs import Code
-from opcov.records.names import base_name, without_overload
+from opcov.records.op_names import base_name, without_overload
 from opcov.records.verdicts import Lowering
 
 _EXPORTER = "torch.onnx._internal.exporter"

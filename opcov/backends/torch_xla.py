@@ -16,11 +16,11 @@ import torch_xla
 import torch_xla.backends
 from torch_xla.debug import metrics
 
-from opcov.backends import contents, fingerprint
+from opcov.backends import fingerprint, package_digests
 from opcov.backends.base import Adapter, Dialect, Evidence
 from opcov.records.backends import Settings
 from opcov.records.jobs import Code
-from opcov.records.names import base_name, without_overload
+from opcov.records.op_names import base_name, without_overload
 from opcov.records.verdicts import Lowering
 
 # Counted for every in-place call and every scalar read.
@@ -146,9 +146,11 @@ class TorchXla(Adapter):
 
     def code(self) -> Code:
         names = ("torch_xla", *sorted(name for name in sys.modules if name.startswith("_XLAC")))
-        roots = (root for name in names if "." not in name for root in contents.locate(name))
+        roots = (root for name in names if "." not in name for root in package_digests.locate(name))
         memory, on_cpu = os.environ.get("OPCOV_DIGESTS"), self.platform == "cpu"
-        digest = fingerprint.digest([contents.read(root, memory, on_cpu).digest for root in roots])
+        digest = fingerprint.digest(
+            [package_digests.read(root, memory, on_cpu).digest for root in roots]
+        )
         return Code(digest, digest)
 
     def hardware(self) -> str:

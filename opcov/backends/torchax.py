@@ -18,25 +18,25 @@ import torch
 from torch.utils._pytree import tree_map
 
 from opcov.backends import (
-    cures,
     fingerprint,
     jax_autograd,
-    jax_speed,
+    jax_compile_overhead,
     jax_transforms,
     lowering_library,
+    workaround_prelude,
 )
 from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall, restoring_members
-from opcov.backends.descriptors import describe
-from opcov.backends.jax_programs import program_of
-from opcov.backends.reach import Reach
+from opcov.backends.jaxprs import program_of
+from opcov.backends.reachable_code import Reach
+from opcov.backends.registry import describe
 from opcov.calls import gradients, operations
+from opcov.calls.aten_names import label
 from opcov.calls.exporting import as_tensor
-from opcov.calls.labels import label
 from opcov.records.backends import Setting, Settings
 from opcov.records.gate import Entry, Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
-from opcov.records.names import base_name, without_overload
+from opcov.records.op_names import base_name, without_overload
 from opcov.records.verdicts import Kind, Lowering
 
 _NO_LOWERING = re.compile(r"Operator with name (\S+) has no lowering")
@@ -58,7 +58,7 @@ class Torchax(Adapter):
     shows_lookups = True
     preloads = ("torchvision",)
     routes = "opcov.backends.jax_routes:JaxRoutes"
-    scripts: tuple[str, ...] = (*Adapter.scripts, "opcov.backends.jax_scripts")
+    scripts: tuple[str, ...] = (*Adapter.scripts, "opcov.backends.jax_gate_scripts")
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -86,7 +86,7 @@ class Torchax(Adapter):
             jax.config.update("jax_enable_x64", True)
         if self.settings.matmul_precision:
             jax.config.update("jax_default_matmul_precision", self.settings.matmul_precision)
-        jax_speed.lighten_compilation()
+        jax_compile_overhead.lighten_compilation()
         self.narrows = not jax.config.jax_enable_x64
         self.precision = jax.config.jax_default_matmul_precision or "default"
         self.platform = jax.default_backend()
@@ -236,7 +236,7 @@ class Torchax(Adapter):
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         # On a CPU, JAX adopts the memory that it is given.
         copy = tensor.detach().resolve_conj().resolve_neg().clone()
-        with self.env, jax_speed.placing_without_compiling():
+        with self.env, jax_compile_overhead.placing_without_compiling():
             return copy.to("jax")
 
     def owns(self, tensor: torch.Tensor) -> bool:
@@ -379,7 +379,7 @@ class Torchax(Adapter):
             jax_autograd.enable_backward(self.package)
         else:
             for op in cure.ops:
-                cures.register(self.package, cure.kind, op)
+                workaround_prelude.register(self.package, cure.kind, op)
 
     def tensor_classes(self) -> list[type]:
         view = getattr(sys.modules.get(f"{self.import_name}.view"), "View", None)

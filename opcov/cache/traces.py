@@ -13,13 +13,13 @@ from pathlib import Path
 import msgspec
 
 import opcov
-from opcov.backends import contents, startup
+from opcov.backends import interpreter_startup, package_digests
 from opcov.cache.store import Store, digest
 from opcov.formats.files import digests_folder
 from opcov.records.options import Scope
 from opcov.records.traces import Trace
-from opcov.tracers.kinds import KINDS
 from opcov.tracers.messages import Target
+from opcov.tracers.target_kinds import KINDS
 
 
 class KeptTraces:
@@ -28,10 +28,10 @@ class KeptTraces:
         self._store = Store()
         # A model that is too large for the memory is made smaller.
         self._scope, self._memory = scope, memory
-        self._read: dict[str, contents.Contents] = {}
+        self._read: dict[str, package_digests.Contents] = {}
         self._new: dict[str, bytes] = {}
         self._stamp = functools.cache(self._stamp_of)
-        self._is_patched = functools.cache(lambda: bool(startup.patches()))
+        self._is_patched = functools.cache(lambda: bool(interpreter_startup.patches()))
 
     def close(self) -> None:
         # A package that changed since its digest was taken may not be the one that was traced.
@@ -76,18 +76,20 @@ class KeptTraces:
         self._read |= {root: _read(root) for root in roots if root not in self._read}
         read = [self._read[root] for root in roots]
         digests = [each.digest for each in read]
-        return digest(repr((installed, sys.version, digests, startup.variables(read[1:]))))
+        return digest(
+            repr((installed, sys.version, digests, interpreter_startup.variables(read[1:])))
+        )
 
 
-def _read(root: str) -> contents.Contents:
-    return contents.read(root, digests_folder(), on_cpu=True)
+def _read(root: str) -> package_digests.Contents:
+    return package_digests.read(root, digests_folder(), on_cpu=True)
 
 
 def _roots(name: str) -> list[str]:
     """This process may have the current folder on its path, which a tracer does not."""
     copies = (os.path.abspath(os.path.join(entry, name)) for entry in sys.path)
     packages = (copy for copy in copies if os.path.isfile(os.path.join(copy, "__init__.py")))
-    return list(dict.fromkeys((*contents.locate(name), *packages)))
+    return list(dict.fromkeys((*package_digests.locate(name), *packages)))
 
 
 def _with_requirements(libraries: tuple[str, ...]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from opcov.cache.later import LaterPackages
+from opcov.cache.late_imports import LaterPackages
 from opcov.cache.store import Store, digest
 from opcov.records.jobs import SHARED_CODE, Survey
 from opcov.records.verdicts import Lowering, Verdict, WholeModel

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcov.calls import batching
+from opcov.calls import vmap_levels
 
 CPU = torch.device("cpu")
 # Stands for the backend's device while a model is traced on the CPU.
@@ -28,7 +28,7 @@ _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
     "size": torch.Size,
     "slice": lambda parts: slice(*parts),
-    "batched": lambda parts: batching.wrap(*parts),
+    "batched": lambda parts: vmap_levels.wrap(*parts),
     "complex": lambda parts: complex(*parts),
 }
 
@@ -55,7 +55,7 @@ def encode(value: Any, slot_of: Callable[[torch.Tensor], int]) -> Any:
 
     match value:
         case torch.Tensor():
-            tensor, axes = batching.unwrap(value)
+            tensor, axes = vmap_levels.unwrap(value)
             plain = {"tensor": slot_of(tensor)}
             return {"batched": [plain, [list(pair) for pair in axes]]} if axes else plain
         case np.ndarray() if value.dtype.kind in "biufc":

@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from opcov.calls import batching, gradients
+from opcov.calls import gradients, vmap_levels
 from opcov.calls.arguments import Devices, constant, decode, rewrite, tensors_in
+from opcov.calls.dispatch_log import OpLog
 from opcov.calls.operations import resolve
-from opcov.calls.oplog import OpLog
 from opcov.records.cases import Call
 
 
 def invoke(call: Call, slots: Mapping[int, Any], devices: Devices, seed: int = 0) -> Any:
     """Make the call under whatever modes are on."""
-    with batching.under(call.vmap):
+    with vmap_levels.under(call.vmap):
         args = decode(call.args, slots, devices, seed)
         kwargs = {key: decode(value, slots, devices, seed) for key, value in call.kwargs.items()}
         if call.policy:
             args, kwargs = _cast_floats((args, kwargs), constant("dtype", call.policy))
         result = resolve(call.op)(*args, **kwargs)
         if call.vmap and torch.compiler.is_compiling():
-            return tree_map_only(torch.Tensor, lambda t: batching.beneath(t, call.vmap), result)
+            return tree_map_only(torch.Tensor, lambda t: vmap_levels.beneath(t, call.vmap), result)
     if call.vmap:
-        return tree_map_only(torch.Tensor, lambda tensor: batching.unwrap(tensor)[0], result)
+        return tree_map_only(torch.Tensor, lambda tensor: vmap_levels.unwrap(tensor)[0], result)
     return result
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from opcov.records.names import base_name
 from opcov.records.op_groups import FILLS
+from opcov.records.op_names import base_name
 
 _LIST = Path(__file__).with_name("operations.txt").read_text(encoding="ascii")
 _NAMES = frozenset(_LIST.partition("\n")[2].split())

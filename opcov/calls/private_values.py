@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from opcov.calls import recipes
+from opcov.calls import input_values
 from opcov.records.cases import Case
 
 
@@ -18,7 +18,7 @@ class PrivateIntegers:
     @classmethod
     def of_cases(cls, cases: Iterable[Case]) -> "PrivateIntegers":
         specs = (spec for case in cases for spec in case.tensors)
-        return cls(recipes.build(spec) for spec in specs if "int" in spec.dtype)
+        return cls(input_values.build(spec) for spec in specs if "int" in spec.dtype)
 
     def __contains__(self, number: object) -> bool:
         return number in self._all

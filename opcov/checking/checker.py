@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
-from opcov.checking.explaining import Guidance, add_subgraph_repros, gather
-from opcov.checking.forecast import Forecast
 from opcov.checking.integer_widths import with_widths_excused
+from opcov.checking.provisional_ranking import ProvisionalRanking
+from opcov.checking.repros_and_fixes import Guidance, add_subgraph_repros, gather
 from opcov.checking.tracing import STORED, Traced
 from opcov.checking.ways_out import with_ways_out
 from opcov.checking.whole_models import WholeModelChecks
@@ -32,13 +32,13 @@ from opcov.records.jobs import (
 from opcov.records.options import Scope
 from opcov.records.traces import Trace
 from opcov.records.verdicts import Cause, State, Verdict, WholeModel
-from opcov.records.wholes import GraphJob
-from opcov.runtime.cluster import ClusterWorkers
+from opcov.records.whole_model_jobs import GraphJob
+from opcov.runtime.dask_workers import ClusterWorkers
 from opcov.runtime.environments import BackendSpec
-from opcov.runtime.local import LocalWorkers
-from opcov.runtime.pool import Done, Lost, StartError
+from opcov.runtime.local_workers import LocalWorkers
 from opcov.runtime.progress import progress
 from opcov.runtime.resources import Resources
+from opcov.runtime.worker_pool import Done, Lost, StartError
 
 # How many like verdicts must hold up in workers of their own.
 _ALONE = 4
@@ -74,7 +74,7 @@ class BackendChecker:
         # By the id of a stand-in, the calls with the user's own values, by their ids.
         self._originals: dict[str, dict[str, Case]] = {}
         # By a library model's key and a mode, what the cache had of its whole-model check.
-        self._wholes: dict[tuple[str | None, str], WholeModel | None] = {}
+        self._whole_models: dict[tuple[str | None, str], WholeModel | None] = {}
         self._pool: LocalWorkers | ClusterWorkers = (
             ClusterWorkers(spec.text, scope, resources)
             if resources.scheduler
@@ -108,28 +108,30 @@ class BackendChecker:
         checks = self._checks = WholeModelChecks(models, info.order_matters, known)
         probes = self.probes(cases.values())
         cases |= {case.id: case for found in probes.values() for case in found}
-        forecast = Forecast(label, (traced.trace for traced in models))
-        verdicts = self.verdicts(cases.values(), checks, forecast)
+        provisional = ProvisionalRanking(label, (traced.trace for traced in models))
+        verdicts = self.verdicts(cases.values(), checks, provisional)
         with self._starting():
-            wholes = checks.finish(self._pool, f"{label} whole models", verdicts)
+            whole_models = checks.finish(self._pool, f"{label} whole models", verdicts)
         for (model, mode), traced in views.items():
             # An OpInfo sample is the whole of its model, and so its dtype is the result.
-            if wholes[model, mode].reason == STORED and not model.startswith("opinfo:"):
-                terms = (wholes[model, mode], traced.trace.modes[mode], verdicts)
-                wholes[model, mode] = with_widths_excused(*terms)
+            if whole_models[model, mode].reason == STORED and not model.startswith("opinfo:"):
+                terms = (whole_models[model, mode], traced.trace.modes[mode], verdicts)
+                whole_models[model, mode] = with_widths_excused(*terms)
         guidance = self.guidance(cases, verdicts) if guides else Guidance()
         fresh = {view: traced for view, traced in views.items() if view not in known}
         if guides:
-            evidence = (wholes, verdicts, guidance, describe(label))
+            evidence = (whole_models, verdicts, guidance, describe(label))
             with self._starting():
-                wholes = with_ways_out(self._pool, f"{label} ways out", fresh, *evidence)
+                whole_models = with_ways_out(self._pool, f"{label} ways out", fresh, *evidence)
         for view, traced in fresh.items():
-            self._keep_whole(traced, view[1], wholes[view], verdicts)
-        if guides and (repros := [each for whole in wholes.values() for each in whole.repros]):
+            self._keep_whole(traced, view[1], whole_models[view], verdicts)
+        if guides and (
+            repros := [each for whole in whole_models.values() for each in whole.repros]
+        ):
             with self._starting():
                 add_subgraph_repros(self._pool, guidance, repros)
         self.rest()
-        return Checked(info, verdicts, wholes, guidance, frozenset(self.cached), probes)
+        return Checked(info, verdicts, whole_models, guidance, frozenset(self.cached), probes)
 
     def so_far(self, models: Sequence[Traced]) -> Checked:
         """What an interrupted `check` had found. All else is unchecked."""
@@ -137,8 +139,8 @@ class BackendChecker:
         cases = cases_of(traced.trace for traced in models)
         verdicts = {case: self._settled.get(case, unchecked) for case in cases}
         checks = self._checks or WholeModelChecks(models, order_matters=False, known={})
-        wholes = checks.so_far(_INTERRUPTED)
-        return Checked(self.describe(), verdicts, wholes, Guidance(), frozenset(self.cached))
+        whole_models = checks.so_far(_INTERRUPTED)
+        return Checked(self.describe(), verdicts, whole_models, Guidance(), frozenset(self.cached))
 
     def why_uncached(self) -> str | None:
         """Every run is noted, since the next one is compared with it."""
@@ -150,9 +152,9 @@ class BackendChecker:
         return all(self._whole(key, mode) for mode in self._scope.modes)
 
     def _whole(self, key: str | None, mode: str) -> WholeModel | None:
-        if key and (key, mode) not in self._wholes:
-            self._wholes[key, mode] = self._cache.whole(f"{key} {mode}")
-        return self._wholes.get((key, mode))
+        if key and (key, mode) not in self._whole_models:
+            self._whole_models[key, mode] = self._cache.whole(f"{key} {mode}")
+        return self._whole_models.get((key, mode))
 
     def _keep_whole(
         self, model: Traced, mode: str, whole: WholeModel, verdicts: Mapping[str, Verdict]
@@ -168,7 +170,7 @@ class BackendChecker:
         self,
         cases: Iterable[Case],
         checks: WholeModelChecks | None = None,
-        forecast: Forecast | None = None,
+        provisional: ProvisionalRanking | None = None,
     ) -> dict[str, Verdict]:
         """Whole-model checks run between the cases, as these allow."""
         checks = checks or WholeModelChecks((), order_matters=False, known={})
@@ -180,7 +182,7 @@ class BackendChecker:
         self._settled.update(verdicts)
         wanted = {case.id: case for case in by_id.values() if case.id not in verdicts}
         # A model that runs live keeps its cases with one worker, which then has them compiled.
-        telling = forecast.telling_cases() if forecast else ()
+        telling = provisional.telling_cases() if provisional else ()
         early = [wanted.pop(case) for case in telling if case in wanted and case not in owners]
         full_size = self._scope.full_size
         batches = [
@@ -210,8 +212,8 @@ class BackendChecker:
                     self._keep(done.job, verdict)
                     later += checks.after([done.job.case.id], verdicts)
                 advance(*(f"{cause.lowering.op} ({cause.verdict})" for cause in verdict.causes))
-                if forecast:
-                    forecast.show(verdicts)
+                if provisional:
+                    provisional.show(verdicts)
             # An earlier case may have damaged or filled the worker, so ask a fresh one.
             for done in self._pool.run([[job] for job in doubted], single_use=True):
                 verdict = _verdict(done)

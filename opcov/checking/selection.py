@@ -9,7 +9,7 @@ from typing import TypeVar
 from opcov.errors import OpcovError
 from opcov.records.cases import Case
 from opcov.records.modes import MODES, recording_of
-from opcov.records.names import base_name, without_overload
+from opcov.records.op_names import base_name, without_overload
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace, Use
 

@@ -13,13 +13,13 @@ from opcov.records.modes import GENERATE, MODES, recording_of
 from opcov.records.options import Scope, Sources
 from opcov.records.redaction import redacted_text
 from opcov.records.traces import Recording, Trace
-from opcov.records.wholes import Blueprint
-from opcov.runtime.pool import Done, Limits, Lost, Pool, Server, StartError
+from opcov.records.whole_model_jobs import ModelSource
+from opcov.runtime.fork_server import Handler
 from opcov.runtime.progress import progress
 from opcov.runtime.resources import Resources
-from opcov.runtime.server import Handler
-from opcov.tracers.kinds import KINDS, Script, Unreadable
+from opcov.runtime.worker_pool import Done, Limits, Lost, Pool, Server, StartError
 from opcov.tracers.messages import Job, Progress, Target
+from opcov.tracers.target_kinds import KINDS, Script, Unreadable
 
 OFF = "it was turned off"
 STORED = "a stored trace has the model's calls, and not the model"
@@ -33,7 +33,7 @@ class Traced:
     # Set when the target itself is at fault, as with an unknown name.
     bad_input: str | None = None
     # How to build it beside a backend, or why that cannot be.
-    blueprint: Blueprint | str = STORED
+    model_source: ModelSource | str = STORED
     # False when tracing was cut short, and might go otherwise another time.
     is_repeatable: bool = True
     # What the cache knows a library's model by.
@@ -129,7 +129,9 @@ def _assemble(done: Done) -> Traced:
     trace = replace(built.head or Trace(job.target.name, {}), modes=modes)
     kind, versions = KINDS[job.target.kind], tuple(trace.versions.items())
     is_part = bool(built.part)
-    blueprint = Blueprint(built.part or job, kind.is_users_code, versions, is_part, built.rerun)
+    model_source = ModelSource(
+        built.part or job, kind.is_users_code, versions, is_part, built.rerun
+    )
     obstacle = kind.not_live or error or (not job.scope.whole_model and OFF)
     bad_input = built.error if built.bad_input else None
     is_repeatable = error is None and all(n.graph or not n.error for n in by_mode.values())
@@ -137,5 +139,5 @@ def _assemble(done: Done) -> Traced:
     real = {mode: by_mode.get(mode, Progress()).original or modes[mode] for mode in modes}
     original = replace(finished, modes=real) if job.is_private else None
     lost = frozenset(mode for mode, note in by_mode.items() if note.is_lost)
-    live = obstacle or blueprint
+    live = obstacle or model_source
     return Traced(finished, graphs, bad_input, live, is_repeatable, original=original, lost=lost)

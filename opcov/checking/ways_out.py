@@ -4,46 +4,46 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from opcov.backends.descriptors import Descriptor
-from opcov.checking.explaining import Guidance
+from opcov.backends.registry import Descriptor
+from opcov.checking.repros_and_fixes import Guidance
 from opcov.checking.tracing import Traced
 from opcov.checking.whole_models import View
 from opcov.records.guidance import Remedy
 from opcov.records.modes import MODES
 from opcov.records.verdicts import NARROWING, Cause, Verdict, WayOut, WholeModel
-from opcov.records.wholes import WHOLE_SCRIPT, Blueprint, GraphJob, Need, WayOutJob
-from opcov.runtime.pool import Workers
+from opcov.records.whole_model_jobs import WHOLE_SCRIPT, GraphJob, ModelSource, Need, WayOutJob
 from opcov.runtime.progress import progress
+from opcov.runtime.worker_pool import Workers
 
 
 def with_ways_out(
     pool: Workers,
     title: str,
     models: Mapping[View, Traced],
-    wholes: Mapping[View, WholeModel],
+    whole_models: Mapping[View, WholeModel],
     verdicts: Mapping[str, Verdict],
     guidance: Guidance,
     backend: Descriptor,
 ) -> dict[View, WholeModel]:
     jobs = {}
     for view, traced in models.items():
-        blueprint, whole, mode = traced.blueprint, wholes[view], MODES[view[1]]
-        if not isinstance(blueprint, Blueprint) or whole.evidence != "live" or mode.exports:
+        model_source, whole, mode = traced.model_source, whole_models[view], MODES[view[1]]
+        if not isinstance(model_source, ModelSource) or whole.evidence != "live" or mode.exports:
             continue
-        is_only_a_part = blueprint.is_part and (
-            not blueprint.script
+        is_only_a_part = model_source.is_part and (
+            not model_source.script
             or mode.compiles
             or any(each.route == WHOLE_SCRIPT for each in whole.routes)
         )
         needs = tuple(_needs(traced, view[1], whole, verdicts, guidance.remedies, backend))
         if needs and not is_only_a_part:
-            model = GraphJob(None, frozenset(), mode=mode, blueprint=blueprint)
+            model = GraphJob(None, frozenset(), mode=mode, model_source=model_source)
             jobs[view] = WayOutJob(view, model, needs)
-    found = dict(wholes)
+    found = dict(whole_models)
     with progress(title, len(jobs)) as advance:
         for done in pool.run([job] for job in jobs.values()):
             way_out = done.result if isinstance(done.result, WayOut) else None
-            found[done.job.view] = replace(wholes[done.job.view], way_out=way_out)
+            found[done.job.view] = replace(whole_models[done.job.view], way_out=way_out)
             advance()
     return found
 

@@ -22,9 +22,9 @@ from opcov.records.verdicts import (
     Verdict,
     WholeModel,
 )
-from opcov.records.wholes import Blueprint, GraphJob, Phase
-from opcov.runtime.pool import Done, Lost, Workers
+from opcov.records.whole_model_jobs import GraphJob, ModelSource, Phase
 from opcov.runtime.progress import progress
+from opcov.runtime.worker_pool import Done, Lost, Workers
 
 # How often a whole-model check starts again, each time with one more fatal call on the CPU.
 _RESTARTS = 3
@@ -44,19 +44,21 @@ class WholeModelChecks:
         self.settled: set[str] = set()
         self._results: dict[View, WholeModel] = {}
         self._private = {traced.trace.model for traced in models if traced.original}
-        self._graphs: dict[View, tuple[Path | None, list[Case], Blueprint | str]] = {}
+        self._graphs: dict[View, tuple[Path | None, list[Case], ModelSource | str]] = {}
         for traced in models:
             for mode, recording in traced.trace.modes.items():
                 view, graph = (traced.trace.model, mode), traced.graph(mode)
                 cases = [use.case for use in recording.uses]
                 # The recorder can fail on a model that runs, such as one with lazy layers.
-                is_whole = isinstance(traced.blueprint, Blueprint) and not traced.blueprint.is_part
+                is_whole = (
+                    isinstance(traced.model_source, ModelSource) and not traced.model_source.is_part
+                )
                 is_live = is_whole and not MODES[mode].exports
                 if view in known:
                     self.settled.update(case.id for case in cases)
                 elif isinstance(graph, Path) or (recording.error and is_live):
                     path = graph if isinstance(graph, Path) else None
-                    self._graphs[view] = (path, cases, traced.blueprint)
+                    self._graphs[view] = (path, cases, traced.model_source)
                 elif recording_of(*view) in traced.lost:
                     self._results[view] = WholeModel("inconclusive").cut_short(graph)
                 else:
@@ -123,7 +125,7 @@ class WholeModelChecks:
         return replace(whole, excused=excused, steered=steered)
 
     def _job(self, view: View, verdicts: Mapping[str, Verdict]) -> GraphJob:
-        graph, cases, blueprint = self._graphs[view]
+        graph, cases, model_source = self._graphs[view]
 
         def those(wanted: Callable[[Verdict], bool]) -> frozenset[str]:
             return frozenset(_recorded(case) for case in cases if wanted(verdicts[case.id]))
@@ -137,7 +139,7 @@ class WholeModelChecks:
             silent=those(lambda verdict: verdict.outcome == "wrong" and not _is_loud(verdict)),
             fatal=those(lambda verdict: verdict.outcome in ("crash", "timeout")),
             is_precise=bool(those(lambda verdict: AT_HIGHEST in verdict.notes)),
-            blueprint=blueprint,
+            model_source=model_source,
             is_private=view[0] in self._private,
         )
         self._views[job] = view
@@ -189,7 +191,7 @@ def _crashed_in(job: GraphJob, route: str, detail: str, whole: WholeModel) -> Wh
     lowering = Lowering(f"subgraph:{name}", name, kind="subgraph")
     finding = Finding(Cause(lowering, "crash", f"through {route}, {detail}"), name, Site())
     routes = (RouteResult(route, "failed", detail),)
-    evidence: Basis = "live" if isinstance(job.blueprint, Blueprint) else "replay"
+    evidence: Basis = "live" if isinstance(job.model_source, ModelSource) else "replay"
     return WholeModel("failed", None, whole.findings or (finding,), evidence, routes)
 
 

@@ -103,17 +103,17 @@ def merge(
     out: flags.Out = flags.OUT,
 ) -> None:
     """Join the shards of a check into one run."""
-    from opcov.cli import stored
+    from opcov.cli import stored_runs
 
-    stored.merge(shards, out)
+    stored_runs.merge(shards, out)
 
 
 @app.command()
 def guide(model: str, run: flags.StoredRun = flags.OUT) -> None:
     """Show what to fix for one model, in order."""
-    from opcov.cli import stored
+    from opcov.cli import stored_runs
 
-    stored.guide(model, run)
+    stored_runs.guide(model, run)
 
 
 @app.command()
@@ -123,9 +123,9 @@ def report(
     xla_source: flags.XlaSource = None,
 ) -> None:
     """Write a stored run's page, tables and guides again. No backend is needed."""
-    from opcov.cli import stored
+    from opcov.cli import stored_runs
 
-    stored.report(run, weights, xla_source)
+    stored_runs.report(run, weights, xla_source)
 
 
 @app.command()
@@ -134,9 +134,9 @@ def whatif(
     run: flags.StoredRun = flags.OUT,
 ) -> None:
     """Show which models would run if these ops were fixed."""
-    from opcov.cli import stored
+    from opcov.cli import stored_runs
 
-    stored.what_if(ops, run)
+    stored_runs.what_if(ops, run)
 
 
 @app.command()
@@ -145,9 +145,9 @@ def diff(
     run_b: Annotated[str, typer.Argument(help="The same, for the later side.")],
 ) -> None:
     """Show what was fixed and broken between two runs or two backends."""
-    from opcov.cli import stored
+    from opcov.cli import stored_runs
 
-    stored.diff(run_a, run_b)
+    stored_runs.diff(run_a, run_b)
 
 
 @app.command()

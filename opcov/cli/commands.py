@@ -11,9 +11,9 @@ from pathlib import Path
 import typer
 
 from opcov.backends.xla_source import XlaSource
-from opcov.checking.bench import Models, bench
+from opcov.checking.started_backends import Models, start_backends
 from opcov.checking.tracing import refuse_bad_input
-from opcov.cli import flags, outputs
+from opcov.cli import flags, output_files
 from opcov.errors import OpcovError, printable, suggestion
 from opcov.formats import runfile
 from opcov.formats.files import file_stem, prepare_folder, short_hash, write_atomically
@@ -26,20 +26,20 @@ from opcov.records.options import Scope, Sources, parse_shard
 from opcov.records.run import RunRecord
 from opcov.reports import coverage as coverage_report
 from opcov.reports import ledger
-from opcov.reports.layout import Layout
+from opcov.reports.run_layout import Layout
 from opcov.reports.tables import to_csv
 from opcov.reports.terminal import print_backends, print_next_steps, print_summary
 from opcov.reports.workaround import cures_of
 from opcov.results.coverage import coverage as measure_coverage
-from opcov.results.planning import with_rankings, with_sources
 from opcov.results.summary import trace_row
+from opcov.results.what_ifs import with_rankings, with_sources
 from opcov.run import Run
 from opcov.runtime.environments import resolve_backends
 from opcov.runtime.resources import Resources
 from opcov.runtime.sandbox.session import sandbox
 from opcov.tracers import targets
-from opcov.tracers.kinds import Script
 from opcov.tracers.messages import Target
+from opcov.tracers.target_kinds import Script
 
 
 def check(context: typer.Context, texts: list[str]) -> None:
@@ -84,9 +84,9 @@ def _check(
     names = list(map(targets.name_of, models))
     weights = read_weights(Path(given["weights"]), names) if given["weights"] else None
     xla_source = XlaSource(Path(given["xla_source"])) if given["xla_source"] else None
-    outputs.refuse_foreign(outputs.of_check(out, names))
+    output_files.refuse_foreign(output_files.of_check(out, names))
     prepare_folder(out)
-    outputs.set_run_aside(out)
+    output_files.set_run_aside(out)
 
     def deliver(run: RunRecord) -> None:
         run = finish(run)
@@ -126,12 +126,12 @@ def _check(
     if not (shard or ran_live) and all(row.verdict == "unchecked" for row in run.verdicts):
         first = run.models[0]
         raise OpcovError(f"Nothing could be checked. {first.model}: {first.reason}{_way_back(out)}")
-    (out / outputs.PREVIOUS).unlink(missing_ok=True)
+    (out / output_files.PREVIOUS).unlink(missing_ok=True)
 
 
 def _last_cures(out: Path) -> tuple[Cure, ...]:
     """A check that failed has set the last one's results aside."""
-    files = filter(Path.exists, (out / runfile.NAME, out / outputs.PREVIOUS))
+    files = filter(Path.exists, (out / runfile.NAME, out / output_files.PREVIOUS))
     for file in files:
         if cures := cures_of(Layout(runfile.read_run(file))):
             return cures
@@ -142,7 +142,7 @@ def _last_cures(out: Path) -> tuple[Cure, ...]:
 
 
 def _way_back(out: Path) -> str:
-    if not (kept := out / outputs.PREVIOUS).exists():
+    if not (kept := out / output_files.PREVIOUS).exists():
         return ""
     return f" (`opcov report --run {shlex.quote(str(kept))}` brings the last results back.)"
 
@@ -166,9 +166,9 @@ def coverage(context: typer.Context, texts: list[str], out: Path, as_json: bool)
     scope, resources, sources = _options(context)
     specs = resolve_backends(context.params["backend"], bool(resources.scheduler))
     models = targets.resolve(texts)
-    outputs.refuse_foreign(outputs.in_folder(out, outputs.COVERAGE))
+    output_files.refuse_foreign(output_files.in_folder(out, output_files.COVERAGE))
     prepare_folder(out)
-    with bench(specs, scope, resources) as started:
+    with start_backends(specs, scope, resources) as started:
         traced = started.trace(models, sources)
         refuse_bad_input(traced)
         traces = [each.trace for each in started.select(traced)]
@@ -201,10 +201,10 @@ def trace(context: typer.Context, texts: list[str], out: Path) -> None:
     scope, resources, sources = _options(context)
     models = targets.resolve(texts, sources)
     files = _trace_files(models)
-    patterns = dict.fromkeys(files.values(), outputs.TRACE) | outputs.LEDGER
-    outputs.refuse_foreign(outputs.in_folder(out, patterns))
+    patterns = dict.fromkeys(files.values(), output_files.TRACE) | output_files.LEDGER
+    output_files.refuse_foreign(output_files.in_folder(out, patterns))
     prepare_folder(out)
-    with bench((), scope, resources) as started:
+    with start_backends((), scope, resources) as started:
         traced = started.trace(models, sources)
     usable = False
     for each in traced:

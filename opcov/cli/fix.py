@@ -13,7 +13,7 @@ from opcov.records.options import TIMEOUT
 from opcov.runtime.resources import Resources
 
 if TYPE_CHECKING:
-    from opcov.reports.layout import Defect, Layout
+    from opcov.reports.run_layout import Defect, Layout
 
 
 def fix(
@@ -38,9 +38,9 @@ def fix(
     timeout: flags.Timeout = TIMEOUT,
 ) -> None:
     """Print a patch for a blocker, or for all of a run's. Exit 1 if no fix was verified."""
-    from opcov.fixing.choosing import backend_to_patch, defects_named
+    from opcov.fixing.blockers_by_name import backend_to_patch, defects_named
     from opcov.formats.runfile import read_run
-    from opcov.reports.layout import Layout
+    from opcov.reports.run_layout import Layout
 
     if (op is None) != everything:
         raise OpcovError("Name one blocker, as in `opcov fix aten.index`, or give --all.")
@@ -58,10 +58,10 @@ def fix(
 def _fix_one(
     layout: "Layout", defects: list["Defect"], resources: Resources, json_of: Path | None
 ) -> int:
-    from opcov.fixing.choosing import failing_cases
+    from opcov.fixing.blockers_by_name import failing_cases
     from opcov.fixing.verifying import Fixer
     from opcov.reports import fix_json, patches
-    from opcov.reports.repairs import fix_command
+    from opcov.reports.fix_instructions import fix_command
 
     defect, *others = defects
     offer = Fixer(layout, defect.backend, resources, _tell).fix_one(defect)

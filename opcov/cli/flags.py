@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from opcov.backends.descriptors import DEFAULT_BACKEND, default_modes
+from opcov.backends.registry import DEFAULT_BACKEND, default_modes
 from opcov.records.backends import Settings
 from opcov.records.modes import DEFAULT_MODES, MODES, parse_modes
 from opcov.records.options import DISCRETE_DTYPES, Scope, Sources, parse_dtype

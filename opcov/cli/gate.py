@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opcov.cli import outputs
+from opcov.cli import output_files
 from opcov.cli.gate_request import Request
 from opcov.errors import OpcovError
 from opcov.formats.files import prepare_folder
@@ -18,7 +18,7 @@ def run_gate(request: Request) -> int:
     if request.baseline and request.update:
         prepare_folder(request.baseline.parent, "Choose another file.")
     else:
-        outputs.prepare_for_gate(places)
+        output_files.prepare_for_gate(places)
     if request.base is not None:
         from opcov.cli.gate_base import compare_with_ref
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opcov.backends.descriptors import BUILT_IN, CONVERTER_PREFIX, DEFAULT_BACKEND, installed
+from opcov.backends.registry import BUILT_IN, CONVERTER_PREFIX, DEFAULT_BACKEND, installed
 from opcov.cli import flags
 from opcov.cli.gate_request import Request
 from opcov.errors import OpcovError
@@ -14,9 +14,9 @@ from opcov.formats import runfile
 from opcov.formats.files import cache_folder, file_stem, short_hash
 from opcov.gate.by_diff.change import Change, change_of
 from opcov.gate.by_diff.checkout import Repository, imported_module
-from opcov.gate.by_diff.credit import LastRun
 from opcov.gate.by_diff.run import ByDiff
 from opcov.gate.by_diff.session import Session, session
+from opcov.gate.by_diff.unblocked_models import LastRun
 from opcov.gate.result import GateResult
 from opcov.runtime.environments import BackendSpec, find_interpreter, resolve_backend
 

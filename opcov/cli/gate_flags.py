@@ -33,7 +33,7 @@ class GateCommand(TyperCommand):
 
 
 def _remove_reports(given: dict[str, Any]) -> None:
-    from opcov.cli import outputs
+    from opcov.cli import output_files
 
     out, markdown, junit = (
         Path(given[name]) if isinstance(given.get(name), str) else None
@@ -41,13 +41,15 @@ def _remove_reports(given: dict[str, Any]) -> None:
     )
     has_base = isinstance(given.get("base"), str) or given.get("watch") is True
     has_base &= not isinstance(given.get("baseline"), str)
-    outputs.remove_own(outputs.of_gate(out or (None if has_base else flags.OUT), markdown, junit))
+    output_files.remove_own(
+        output_files.of_gate(out or (None if has_base else flags.OUT), markdown, junit)
+    )
     if has_base and not out:
         from opcov.cli.gate_base import default_out
 
         # Outside a repository there is no such folder, as the gate will say.
         with contextlib.suppress(OpcovError):
-            outputs.remove_own(outputs.of_gate(default_out(), None, None))
+            output_files.remove_own(output_files.of_gate(default_out(), None, None))
 
 
 def gate(

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opcov.backends.descriptors import DEFAULT_BACKEND
+from opcov.backends.registry import DEFAULT_BACKEND
 from opcov.checking import selection
-from opcov.checking.bench import Bench, bench
+from opcov.checking.started_backends import StartedBackends, start_backends
 from opcov.checking.tracing import refuse_bad_input
 from opcov.cli.gate_request import Request
 from opcov.errors import OpcovError, printable
 from opcov.formats.baseline import PLATFORM, Baseline, read_baseline
-from opcov.gate.by_models import options, pins
+from opcov.gate.by_models import options, pinned_traces
 from opcov.gate.by_models.models import Models, Side
 from opcov.gate.by_models.recording import record
 from opcov.gate.by_models.run import ByModels
@@ -31,7 +31,9 @@ def compare_models(request: Request, result: GateResult) -> None:
     may_differ = is_new or bool(request.against) or (request.update and not request.scope.ops)
     scope = options.completed(request.scope, request.modes, baseline.scope, may_differ)
     count = len(result.regressions)
-    with bench(_backends(request, baseline, may_differ), scope, request.resources) as started:
+    with start_backends(
+        _backends(request, baseline, may_differ), scope, request.resources
+    ) as started:
         traces, models, kept = _models(started, request, baseline, is_new)
         infos = [checker.describe() for checker in started.checkers]
         if request.against:
@@ -70,7 +72,7 @@ def _backends(request: Request, baseline: Baseline, may_differ: bool) -> list[Ba
 
 
 def _models(
-    started: Bench, request: Request, baseline: Baseline, is_new: bool
+    started: StartedBackends, request: Request, baseline: Baseline, is_new: bool
 ) -> tuple[dict[str, Trace], Models, Baseline]:
     """This shard's traces, whole and as they are checked, and its part of the baseline."""
     scope, pinned = started.scope, _pinned(request, baseline)
@@ -104,7 +106,7 @@ def _refuse_nothing(sides: Sequence[Side], traces: Mapping[str, Trace], scope: S
 
 def _pinned(request: Request, baseline: Baseline) -> dict[str, Trace]:
     try:
-        return pins.load(request.baseline, baseline.models) if request.baseline else {}
+        return pinned_traces.load(request.baseline, baseline.models) if request.baseline else {}
     except OpcovError:
         # Naming the targets again is the way to mend a baseline that has lost a trace.
         if request.update and request.targets and not request.scope.ops:

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from opcov.cli import outputs
+from opcov.cli import output_files
 from opcov.cli.gate_base import find_checkout, last_run
 from opcov.cli.gate_request import Request
 from opcov.errors import OpcovError, printable
 from opcov.gate.by_diff.change import Change
-from opcov.gate.by_diff.credit import LastRun
 from opcov.gate.by_diff.first_look import first_look
 from opcov.gate.by_diff.run import ByDiff
 from opcov.gate.by_diff.session import Session
+from opcov.gate.by_diff.unblocked_models import LastRun
 from opcov.gate.policy import Comparison
 from opcov.gate.result import GateResult
 from opcov.records.cases import Case
@@ -61,7 +61,7 @@ class _Files:
 def watch(ref: str, request: Request, seconds: float) -> NoReturn:
     """Until Ctrl-C. `seconds` is the budget of each gate."""
     checkout = find_checkout(ref, request)
-    outputs.prepare_for_gate(places := request.places)
+    output_files.prepare_for_gate(places := request.places)
     files, failed = _Files(checkout.module), dict[str, list[Case]]()
     last = last_run(request, checkout.spec.name, GateResult())
     with checkout.session(request) as session:
@@ -71,7 +71,9 @@ def watch(ref: str, request: Request, seconds: float) -> NoReturn:
         while True:
             with contextlib.suppress(_Saved):
                 # No report of an earlier save may pass for one of this.
-                outputs.remove_own(outputs.of_gate(places.out, places.markdown, places.junit))
+                output_files.remove_own(
+                    output_files.of_gate(places.out, places.markdown, places.junit)
+                )
                 try:
                     result = _gate(session, checkout.change(), request, seconds, last, failed)
                 except OpcovError as error:

@@ -4,8 +4,8 @@ import fnmatch
 import re
 import textwrap
 
-from opcov.backends.descriptors import default_modes, installed
-from opcov.checking.bench import bench
+from opcov.backends.registry import default_modes, installed
+from opcov.checking.started_backends import start_backends
 from opcov.errors import OpcovError, printable, suggestion
 from opcov.formats.tracefile import read_trace
 from opcov.records.modes import in_order
@@ -14,7 +14,7 @@ from opcov.reports import ledger
 from opcov.results.summary import trace_row
 from opcov.runtime.environments import resolve_backend
 from opcov.runtime.resources import Resources
-from opcov.tracers.kinds import KINDS, bundled_files, matching
+from opcov.tracers.target_kinds import KINDS, bundled_files, matching
 from opcov.tracers.zoo import suite as zoo
 
 _WIDTH = 96
@@ -29,7 +29,7 @@ def list_backends() -> None:
 
 def _state(name: str) -> str:
     try:
-        with bench(
+        with start_backends(
             [resolve_backend(name)], Scope(default_modes([name])), Resources(workers=1)
         ) as started:
             info = started.checkers[0].describe()

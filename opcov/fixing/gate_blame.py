@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from opcov.fixing.searching import Attempt
 from opcov.gate.result import GateResult
 from opcov.records.guidance import Candidate
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 from opcov.reports import gate as gate_report
 
 _DEFINITION = re.compile(r"\s*(def \w+\()")

@@ -4,18 +4,18 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.errors import OpcovError
-from opcov.fixing.choosing import failing_cases, require_patchable
+from opcov.fixing.blockers_by_name import failing_cases, require_patchable
 from opcov.fixing.searching import by_cause, first_uncured
 from opcov.fixing.verifying import spec_of
 from opcov.gate.by_diff.change import change_of
 from opcov.gate.by_diff.checkout import Repository, imported_module
-from opcov.gate.by_diff.credit import LastRun
 from opcov.gate.by_diff.run import ByDiff
 from opcov.gate.by_diff.session import session
+from opcov.gate.by_diff.unblocked_models import LastRun
 from opcov.gate.result import GateResult
-from opcov.reports.layout import Defect, Layout
+from opcov.reports.run_layout import Defect, Layout
 from opcov.runtime.resources import Resources
 
 

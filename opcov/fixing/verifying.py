@@ -5,29 +5,29 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
-from opcov.checking.bench import bench
 from opcov.checking.checker import BackendChecker
-from opcov.checking.explaining import Guidance, gather
+from opcov.checking.repros_and_fixes import Guidance, gather
+from opcov.checking.started_backends import start_backends
 from opcov.errors import OpcovError
-from opcov.fixing.choosing import failing_cases, failing_ids, require_patchable
+from opcov.fixing.blockers_by_name import failing_cases, failing_ids, require_patchable
 from opcov.fixing.gate_blame import at_fault
 from opcov.fixing.line_endings import fitted
 from opcov.fixing.searching import Attempt, Search, by_cause, first_uncured, to_cure
 from opcov.gate.by_diff.checkout import read_tree
-from opcov.gate.by_diff.credit import LastRun
 from opcov.gate.by_diff.run import ByDiff
 from opcov.gate.by_diff.session import session
+from opcov.gate.by_diff.unblocked_models import LastRun
 from opcov.gate.result import GateResult
 from opcov.records.cases import Case
 from opcov.records.guidance import FixJob, ReproJob
 from opcov.records.run import Explained
 from opcov.records.verdicts import Lowering, Verdict
 from opcov.reports import patches
-from opcov.reports.layout import Defect, Layout
 from opcov.reports.patches import Offer
+from opcov.reports.run_layout import Defect, Layout
 from opcov.runtime.environments import BackendSpec, resolve_backend
 from opcov.runtime.resources import Resources
 
@@ -206,7 +206,7 @@ class Fixer:
     @contextlib.contextmanager
     def _checker(self) -> Iterator[BackendChecker]:
         spec = spec_of(self.layout, self.backend)
-        with bench([spec], self.layout.run.options, self.resources) as started:
+        with start_backends([spec], self.layout.run.options, self.resources) as started:
             yield started.checkers[0]
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from opcov.records.cases import Case
 from opcov.records.verdicts import Verdict
-from opcov.records.wholes import GraphJob
+from opcov.records.whole_model_jobs import GraphJob
 
 # A file, from the folder that holds the backend's package, and a line in it.
 Line = tuple[str, int]
@@ -28,7 +28,7 @@ def entering(file: str, first_line: int) -> Span:
 
 
 @dataclass(frozen=True)
-class On:
+class OnBuild:
     """A job for the build in one folder, for the installed one (""), or for PyTorch alone."""
 
     root: str | None
@@ -84,7 +84,7 @@ class Outline:
 
 @dataclass(frozen=True)
 class OutlineJob:
-    handler = "opcov.worker.gate.outline:run_outline"
+    handler = "opcov.worker.gate.lowering_index:run_outline"
     # The build's folder, and the top-level modules in it.
     root: str
     modules: tuple[str, ...]
@@ -112,7 +112,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Seen:
+class Examination:
     """A case as one build traces or runs it."""
 
     # None for a case that was run, or that cannot be traced.
@@ -159,7 +159,7 @@ class OverflowJob:
 class TraceModulesJob:
     """Asks for the whole-model job of each mode of every Nth small module, by their names."""
 
-    handler = "opcov.worker.gate.modules:run_trace"
+    handler = "opcov.worker.gate.run_modules:run_trace"
     scratch: Path
     seconds: float
     part: int
@@ -170,14 +170,14 @@ class TraceModulesJob:
 class ScriptsJob:
     """Asks for the names of the small scripts that apply to the backend."""
 
-    handler = "opcov.worker.gate.modules:run_scripts"
+    handler = "opcov.worker.gate.run_modules:run_scripts"
 
 
 @dataclass(frozen=True)
 class ModuleJob:
     """Asks how a small module fares by each route of a mode."""
 
-    handler = "opcov.worker.gate.modules:run_module"
+    handler = "opcov.worker.gate.run_modules:run_module"
     name: str
     # None for a script, which takes the backend by a route of its own.
     job: GraphJob | None
@@ -186,7 +186,7 @@ class ModuleJob:
 
 
 @dataclass(frozen=True)
-class Made:
+class MadeCases:
     """Cases, or why they could not be made. There may be none to make."""
 
     cases: tuple[Case, ...] = ()
@@ -257,7 +257,7 @@ Variety = Literal[
 class VaryJob:
     """Asks for cases like one. `lengths` come in pairs: long, and four times as long."""
 
-    handler = "opcov.worker.explain.probes:run_vary"
+    handler = "opcov.worker.vary.cases:run_vary"
     case: Case
     variety: Variety
     constants: Constants = Constants()

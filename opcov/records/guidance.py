@@ -152,7 +152,7 @@ class Shown:
 
 @dataclass(frozen=True)
 class ExplainJob:
-    handler = "opcov.worker.explain.search:explain"
+    handler = "opcov.worker.explain.minimise:explain"
     case: Case
     cause: Cause
     # The first steps of the search, from workers that did not live to finish it.
@@ -164,7 +164,7 @@ class ExplainJob:
 
 @dataclass(frozen=True)
 class ReproJob:
-    handler = "opcov.worker.explain.repros:run_repro"
+    handler = "opcov.worker.explain.run_repro:run_repro"
     script: str
     key: tuple[str, str]
     # The fault is a wrong result, so the script must fail in a comparison, and not by an error.
@@ -173,7 +173,7 @@ class ReproJob:
 
 @dataclass(frozen=True)
 class RemedyJob:
-    handler = "opcov.worker.explain.remedies:find_remedy"
+    handler = "opcov.worker.explain.find_fixes:find_remedy"
     cause: Cause
     cases: tuple[Case, ...]
     # Each place where the blocker was met. Modes can reach one op by different code.
@@ -184,7 +184,7 @@ class RemedyJob:
 class FixJob:
     """Asks for an edit under which the cases pass."""
 
-    handler = "opcov.worker.explain.remedies:find_fix"
+    handler = "opcov.worker.explain.find_fixes:find_fix"
     cases: tuple[Case, ...]
     lowerings: tuple[Lowering, ...]
     # The summaries of the fixes that the gate did not pass.
@@ -195,5 +195,5 @@ class FixJob:
 
 @dataclass(frozen=True)
 class CombineJob:
-    handler = "opcov.worker.explain.remedies:combine_fixes"
+    handler = "opcov.worker.explain.find_fixes:combine_fixes"
     edits: tuple[Edit, ...]

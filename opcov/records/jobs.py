@@ -50,13 +50,13 @@ class CaseJob:
 
 @dataclass(frozen=True)
 class ProbeJob:
-    handler = "opcov.worker.explain.probes:run_probes"
+    handler = "opcov.worker.vary.cases:run_probes"
     case: Case
 
 
 @dataclass(frozen=True)
 class SurveyJob:
-    handler = "opcov.worker.survey:run_survey"
+    handler = "opcov.worker.cache_key:run_survey"
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Source:
 
 @dataclass(frozen=True)
 class SourcesJob:
-    handler = "opcov.worker.sources:run_sources"
+    handler = "opcov.worker.source_digests:run_sources"
     chosen: dict[str, Source]
 
 
@@ -134,7 +134,7 @@ class SourcesJob:
 class TableJob:
     """Asks how the backend provides these ops and the Core ATen ones."""
 
-    handler = "opcov.worker.table:run_table"
+    handler = "opcov.worker.op_table:run_table"
     ops: tuple[str, ...]
 
 

@@ -1,6 +1,6 @@
 """Groups of ops that opcov treats alike. A name is a stem, and so covers an op's spellings."""
 
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 
 
 class OpGroup:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from opcov.checking.checker import BackendChecker
 from opcov.records.coverage import Coverage, OpCoverage
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 from opcov.records.run import Place
 from opcov.records.traces import Trace, Use
 from opcov.records.verdicts import Verdict

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from opcov.errors import OpcovError
 from opcov.records.run import CaseRow, Counts, GuidanceRow, Latent, ModelRow, RunRecord, Shard
-from opcov.results.planning import with_rankings
+from opcov.results.what_ifs import with_rankings
 
 _Row = TypeVar("_Row", CaseRow, GuidanceRow, Latent)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from opcov import __version__
 from opcov.checking.checker import Checked
-from opcov.checking.explaining import Guidance
+from opcov.checking.repros_and_fixes import Guidance
 from opcov.formats.private import private_file
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 from opcov.records.options import Scope
 from opcov.records.run import (
     FORMAT,
@@ -30,8 +30,8 @@ from opcov.records.run import (
 from opcov.records.traces import Site, Trace
 from opcov.records.verdicts import FAILURES, Cause, Excuse, WholeModel
 from opcov.results.hazards import lowering_hazards
-from opcov.results.planning import with_rankings
 from opcov.results.status import standing
+from opcov.results.what_ifs import with_rankings
 
 _SITES = 20
 _EXCUSES: dict[Excuse, str] = {

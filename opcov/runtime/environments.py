@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 import uv
 
-from opcov.backends.descriptors import (
+from opcov.backends.registry import (
     BUILT_IN,
     CONVERTER_PREFIX,
     DEFAULT_BACKEND,

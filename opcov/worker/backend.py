@@ -9,12 +9,12 @@ import torch
 
 from opcov.backends.base import Adapter, Evidence
 from opcov.backends.converted_calls import Snippet
-from opcov.calls import batching, gradients
+from opcov.calls import gradients, vmap_levels
 from opcov.calls.arguments import Devices, Unsupported, constant, tensors_in
 from opcov.calls.execute import as_function, invoke, run_on_cpu, store
+from opcov.calls.fx_program import ProgramBuilder, is_expressible
 from opcov.calls.graph import Graph
 from opcov.calls.operations import resolve
-from opcov.calls.program import ProgramBuilder, is_expressible
 from opcov.errors import one_line
 from opcov.records.cases import Call
 from opcov.records.gate import Program
@@ -190,8 +190,8 @@ class Backend:
         devices = {"backend": self.adapter.device, "batched": self.adapter.device}
         if call.vmap:
             sample = self.adapter.upload(torch.zeros(1))
-            with batching.under([(1, "error")]):
-                devices["batched"] = batching.wrap(sample, [(0, 1)]).device
+            with vmap_levels.under([(1, "error")]):
+                devices["batched"] = vmap_levels.wrap(sample, [(0, 1)]).device
         return devices
 
     def attempt(self, trial: Trial, label: str, seed: int = 0) -> Attempt:

@@ -14,17 +14,17 @@ from typing import Any
 import torch
 import torch._dynamo  # Dispatch modes import it on first use, which each worker would repeat.
 
-from opcov.backends import startup
+from opcov.backends import interpreter_startup
 from opcov.backends.base import Adapter
 from opcov.calls.exporting import lighten_decomposing
-from opcov.calls.memory import give_memory_back, trim_heap
+from opcov.calls.heap_trimming import give_memory_back, trim_heap
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.guidance import ExplainJob
 from opcov.records.jobs import BUDGET, CaseJob, Loaded
-from opcov.records.wholes import GraphJob
-from opcov.worker import survey
+from opcov.records.whole_model_jobs import GraphJob
+from opcov.worker import cache_key
 from opcov.worker.backend import Backend
-from opcov.worker.loaded import Loads
+from opcov.worker.loaded_packages import Loads
 
 # As the user set them, before a backend adds its own.
 _INHERITED = dict(os.environ)
@@ -42,11 +42,11 @@ class Checker:
             lighten_decomposing()
         for job in (CaseJob, GraphJob, ExplainJob):
             pkgutil.resolve_name(job.handler)
-        if "OPCOV_PROGRAMS" in os.environ and (settings.imports or startup.patches()):
+        if "OPCOV_PROGRAMS" in os.environ and (settings.imports or interpreter_startup.patches()):
             # A patched compiler's programs must not outlive the run.
             os.environ["OPCOV_PROGRAMS"] = os.environ["OPCOV_SCRATCH"]
         self._loads = Loads()
-        survey.at_start[:] = [self._loads.take()]
+        cache_key.at_start[:] = [self._loads.take()]
 
     def start(self) -> BackendInfo:
         # There is a worker for each core, and one thread adds up in the same order everywhere.
@@ -56,7 +56,7 @@ class Checker:
         # What the server has imported since, for models, is no part of the backend.
         self._unreported = [self._loads.take()]
         adapter.start()
-        survey.at_start.append(self._loads.take())
+        cache_key.at_start.append(self._loads.take())
         folder = Path(adapter.package.__file__ or "").parent
         return BackendInfo(
             name=adapter.name,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcov.calls import recipes
+from opcov.calls import input_values
 from opcov.calls.arguments import constant, leaves, short_name, tensors_in
 from opcov.calls.execute import run_on_cpu, with_arguments
 from opcov.records.cases import Call, Case
@@ -35,7 +35,7 @@ class Trial:
         specs = dict(enumerate(case.tensors))
         trial = cls(
             case.call,
-            {slot: recipes.build(spec) for slot, spec in specs.items()},
+            {slot: input_values.build(spec) for slot, spec in specs.items()},
             case.views,
             frozenset(slot for slot, spec in specs.items() if spec.host),
             frozenset(slot for slot, spec in specs.items() if spec.requires_grad),
@@ -101,7 +101,7 @@ def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    if recipes.is_dense(tensor) and tensor.storage_offset() == 0:
+    if input_values.is_dense(tensor) and tensor.storage_offset() == 0:
         return tensor.clone()
     # `as_strided` and `view` depend on where a tensor lies in its storage.
     tensor = tensor.resolve_conj().resolve_neg()

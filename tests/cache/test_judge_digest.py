@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 
 import opcov
-from opcov.worker.sources import judge
+from opcov.worker.source_digests import judge
 
 
 @pytest.mark.long

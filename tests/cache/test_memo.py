@@ -9,14 +9,14 @@ from dataclasses import replace
 import pytest
 from helpers import ROOT
 
-from opcov.cache import memo
-from opcov.cache.memo import Memo
+from opcov.cache import backend_description
+from opcov.cache.backend_description import Memo
 from opcov.errors import OpcovError
 from opcov.records.backends import BackendInfo
 from opcov.records.jobs import Code, Survey, TableJob
 from opcov.records.options import Scope
 from opcov.runtime.environments import resolve_backend
-from opcov.runtime.local import LocalWorkers
+from opcov.runtime.local_workers import LocalWorkers
 from opcov.runtime.resources import Resources
 
 SPEC = (sys.executable, "module:Adapter", Scope())
@@ -26,7 +26,7 @@ INFO = BackendInfo("name", "1", "folder", None, sys.executable, "cpu", {}, {})
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OPCOV_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(memo, "_ROUNDING_NS", 0)
+    monkeypatch.setattr(backend_description, "_ROUNDING_NS", 0)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import opcov, write_model
 
-from opcov.backends import contents, startup
+from opcov.backends import interpreter_startup, package_digests
 from opcov.backends.base import Adapter
 from opcov.cache.store import Store
 from opcov.cache.traces import KeptTraces
@@ -22,8 +22,8 @@ from opcov.records.jobs import Code, Later, Survey
 from opcov.records.options import Scope
 from opcov.records.verdicts import Verdict
 from opcov.tracers.messages import Target
-from opcov.worker.loaded import Loads
-from opcov.worker.survey import survey
+from opcov.worker.cache_key import survey
+from opcov.worker.loaded_packages import Loads
 
 PATCH = """
 import pathlib
@@ -40,7 +40,7 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def package(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "_ROUNDING_NS", 0)
+    monkeypatch.setattr(package_digests, "_ROUNDING_NS", 0)
     (root := tmp_path / "site" / "library").mkdir(parents=True)
     for name in ("__init__.py", "lazy.py", "native.so"):
         (root / name).write_text("a = 1")
@@ -70,7 +70,7 @@ def test_torchax_after_edits_to_jax_and_under_patches(tmp_path):
         return "1 ok" in done.stdout, "from the cache" in done.stdout, *reasons
 
     assert run() == (True, False)
-    (installed,) = contents.locate("jax")
+    (installed,) = package_digests.locate("jax")
     for part in (Path(installed), *Path(installed).parent.glob("jax-*.dist-info")):
         shutil.copytree(part, folder / part.name)
     assert run() == (True, True)
@@ -103,31 +103,33 @@ def test_a_variable_that_an_edit_reads_counts(package, tmp_path, monkeypatch):
     (package / "lazy.py").write_text("import os\nif os.environ.get('TRY_NEW_TANH'): ...")
     monkeypatch.setenv("TRY_NEW_TANH", "1")
     for _ in ("read", "remembered"):
-        found = contents.read(str(package), str(tmp_path / "memory"))
-        assert set(startup.variables([found])) - set(startup.variables()) == {("TRY_NEW_TANH", "1")}
+        found = package_digests.read(str(package), str(tmp_path / "memory"))
+        assert set(interpreter_startup.variables([found])) - set(
+            interpreter_startup.variables()
+        ) == {("TRY_NEW_TANH", "1")}
 
 
 @pytest.mark.parametrize("name", ["lazy.py", "native.so"])
 def test_a_remembered_digest_does_not_hide_an_edit(package, tmp_path, name):
     memory = tmp_path / "memory"
-    before = contents.read(str(package), str(memory)).digest
+    before = package_digests.read(str(package), str(memory)).digest
     assert len(list(memory.iterdir())) == 1
     edit_unseen(package / name)
-    assert contents.read(str(package), str(memory)).digest != before
+    assert package_digests.read(str(package), str(memory)).digest != before
     edit_unseen(package / name, "2", "1")
-    assert contents.read(str(package), str(memory)).digest == before
+    assert package_digests.read(str(package), str(memory)).digest == before
 
 
 def test_bytecode_that_python_runs_in_place_of_an_edit_counts(package):
     mode = py_compile.PycInvalidationMode.TIMESTAMP
-    plain = contents.read(str(package)).digest
+    plain = package_digests.read(str(package)).digest
     bytecode = py_compile.compile(package / "lazy.py", invalidation_mode=mode)
     os.utime(bytecode, (0, 0))
-    assert contents.read(str(package)).digest == plain
+    assert package_digests.read(str(package)).digest == plain
     edit_unseen(package / "lazy.py")
-    hidden = contents.read(str(package))
+    hidden = package_digests.read(str(package))
     os.unlink(bytecode)
-    assert hidden.stale_bytecode and hidden.digest != contents.read(str(package)).digest
+    assert hidden.stale_bytecode and hidden.digest != package_digests.read(str(package)).digest
 
 
 def cache_after_loading(*roots, **fields):
@@ -172,7 +174,7 @@ def test_a_kept_trace_rests_on_what_its_library_requires(package, monkeypatch):
     (package.parent / "timm").mkdir()
     (package.parent / "timm" / "__init__.py").touch()
     monkeypatch.syspath_prepend(package.parent)
-    monkeypatch.setattr(contents, "locate", lambda name: [])
+    monkeypatch.setattr(package_digests, "locate", lambda name: [])
 
     def key():
         with closing(KeptTraces(Scope(), 1 << 30)) as kept:
@@ -205,10 +207,12 @@ def test_which_path_files_may_patch(
     (info := package.parent / "library-1.dist-info").mkdir()
     (info / "RECORD").write_text(f"{hook.name},," * is_installed)
     monkeypatch.setattr(site, "getsitepackages", lambda: [str(package.parent)])
-    monkeypatch.setattr(contents, "locate", lambda name: [str(package)] * (name == "library"))
-    assert startup.patches() == [str(hook)] * is_patch
+    monkeypatch.setattr(
+        package_digests, "locate", lambda name: [str(package)] * (name == "library")
+    )
+    assert interpreter_startup.patches() == [str(hook)] * is_patch
 
 
 def test_a_preloaded_library_is_a_patch_unless_it_is_an_allocator(monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", "/usr/lib/libtcmalloc.so.4:/opt/fast_tanh.so")
-    assert startup.patches() == ["/opt/fast_tanh.so"]
+    assert interpreter_startup.patches() == ["/opt/fast_tanh.so"]

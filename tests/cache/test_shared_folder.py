@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from opcov.cache import programs
+from opcov.cache import compiled_programs
 from opcov.cache.store import Store
 from opcov.formats.files import remove_tree, scratch_folder, write_atomically
 
@@ -160,10 +160,10 @@ def test_writers_with_one_process_id_do_not_share_a_draft(tmp_path):
 
 
 def test_trimming_programs_leaves_another_runs_folder_and_newest_files(monkeypatch):
-    (folder := programs.programs_folder() / "jax").mkdir()
+    (folder := compiled_programs.programs_folder() / "jax").mkdir()
     for age in range(6):
         (folder / str(age)).touch()
         os.utime(folder / str(age), (age, age))
-    monkeypatch.setattr(programs, "_MOST_FILES", 5)
-    programs.programs_folder()
+    monkeypatch.setattr(compiled_programs, "_MOST_FILES", 5)
+    compiled_programs.programs_folder()
     assert sorted(os.listdir(folder)) == ["3", "4", "5"]

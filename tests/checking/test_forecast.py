@@ -6,8 +6,8 @@ import subprocess
 
 from helpers import COMMAND, check
 
-from opcov.checking.forecast import Forecast
-from opcov.cli.outputs import PREVIOUS, set_run_aside
+from opcov.checking.provisional_ranking import ProvisionalRanking
+from opcov.cli.output_files import PREVIOUS, set_run_aside
 from opcov.records.cases import Call, Case, TensorSpec
 from opcov.records.traces import Recording, Trace, Use
 from opcov.records.verdicts import Cause, Lowering, Verdict
@@ -19,11 +19,11 @@ def case(op, size):
     return Case(Call(op, [{"tensor": 0}]), (TensorSpec((size,), "float32"),))
 
 
-def forecast():
+def provisional():
     """Every model calls sin at a size of its own, and one calls cos too."""
     calls = [[case("torch.sin", n + 1), *[case("torch.cos", 1)] * (n == 0)] for n in range(MODELS)]
     recordings = (Recording(tuple(map(Use, own))) for own in calls)
-    return Forecast("x", (Trace(f"m{n}", {"eager": r}) for n, r in enumerate(recordings)))
+    return ProvisionalRanking("x", (Trace(f"m{n}", {"eager": r}) for n, r in enumerate(recordings)))
 
 
 def failure(op):
@@ -32,12 +32,12 @@ def failure(op):
 
 def test_a_few_of_each_signature_go_first_and_the_commonest_lead():
     expected = [case("torch.sin", 1), case("torch.sin", 6), case("torch.cos", 1)]
-    assert forecast().telling_cases() == [each.id for each in expected]
+    assert provisional().telling_cases() == [each.id for each in expected]
 
 
 def test_cases_that_have_not_run_are_guessed_from_those_like_them():
     def estimates(verdicts):
-        return [(cause.lowering.op, count) for cause, count in forecast().ranking(verdicts)]
+        return [(cause.lowering.op, count) for cause, count in provisional().ranking(verdicts)]
 
     verdicts = {case("torch.sin", 1).id: failure("sin"), case("torch.cos", 1).id: failure("cos")}
     assert estimates(verdicts) == [("sin", MODELS), ("cos", 1)]

@@ -8,8 +8,8 @@ import torch
 from helpers import CASES, check, opcov, write_model
 
 import opcov as package
-from opcov.backends.descriptors import BUILT_IN
-from opcov.tracers.kinds import Starter
+from opcov.backends.registry import BUILT_IN
+from opcov.tracers.target_kinds import Starter
 
 MODEL = CASES / "plain_convnet.py"
 CPU = ("--backend", "device:cpu")

@@ -12,14 +12,14 @@ import torch
 from helpers import COMMAND, check, opcov, write_model
 
 from opcov import OpcovError, Run
-from opcov.fixing.choosing import defects_named, failing_cases
+from opcov.fixing.blockers_by_name import defects_named, failing_cases
 from opcov.fixing.line_endings import fitted
 from opcov.formats.runfile import read_run
 from opcov.gate.by_diff.checkout import read_tree
 from opcov.records.cases import Call
-from opcov.reports.layout import Layout
-from opcov.worker.explain.variations import resized, shrunk
+from opcov.reports.run_layout import Layout
 from opcov.worker.trial import Trial
+from opcov.worker.vary.trial_edits import resized, shrunk
 
 BODY = """\
 pooled = torch.special.airy_ai(x)

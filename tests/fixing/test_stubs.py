@@ -7,7 +7,7 @@ import torch
 from helpers import Replacing, cases_of, cpu_backend
 
 from opcov.records.guidance import ExplainJob
-from opcov.worker.explain.search import explain
+from opcov.worker.explain.minimise import explain
 from opcov.worker.judge.verdicts import check_case
 
 

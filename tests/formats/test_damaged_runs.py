@@ -8,7 +8,7 @@ from helpers import ROOT, opcov
 
 from opcov import OpcovError, Run
 from opcov.formats.runfile import decode_run
-from opcov.results.differences import differences
+from opcov.results.run_diff import differences
 
 DOCUMENT = json.loads((ROOT / "tests" / "stored" / "run-1-shard.json").read_text())
 DELETED = object()

@@ -13,7 +13,7 @@ from opcov.errors import OpcovError
 from opcov.formats.tracefile import read_trace, write_trace
 from opcov.records.cases import Call, Case, TensorSpec
 from opcov.records.traces import Recording, Trace, Use
-from opcov.tracers.kinds import Starter
+from opcov.tracers.target_kinds import Starter
 from opcov.worker.judge.verdicts import check_case
 
 

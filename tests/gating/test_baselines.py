@@ -8,7 +8,7 @@ from helpers import cases_of, opcov
 
 from opcov import OpcovError
 from opcov.formats.baseline import Baseline, Entry, Pin, read_baseline, with_remarks, write_baseline
-from opcov.gate.by_models import pins
+from opcov.gate.by_models import pinned_traces
 from opcov.gate.by_models.expected import Expectations
 from opcov.records.backends import Settings
 from opcov.records.options import Scope
@@ -139,6 +139,6 @@ def test_a_case_that_gives_way_to_another():
 def test_a_released_pin_outlives_a_recording_that_was_added_to_its_trace():
     (trace,) = targets.resolve(["torchbench:alexnet"])
     released = Pin("5eedbca1ad89dc7e", bundled=True)
-    assert pins.digest_of(trace) != released.digest
-    assert pins.is_pinned(trace, released, ["eager", "jit"])
-    assert not pins.is_pinned(trace, released, ["eager", "train"])
+    assert pinned_traces.digest_of(trace) != released.digest
+    assert pinned_traces.is_pinned(trace, released, ["eager", "jit"])
+    assert not pinned_traces.is_pinned(trace, released, ["eager", "train"])

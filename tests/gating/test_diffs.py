@@ -110,10 +110,12 @@ def test_a_constant_has_run_once_something_has_read_it():
 
 
 def test_a_deleted_statement_needs_a_case_that_would_have_run_it():
-    assert [each.line for each in diff("  if dim < 0:\n    dim += 1\n", "").scars] == [6]
+    assert [each.line for each in diff("  if dim < 0:\n    dim += 1\n", "").beside_deletions] == [6]
     old = b"def f(x):\n  if x:\n    a = 1\n    b = 2\n  return x\n"
-    (scar,) = diff_of({"a.py": old}, {"a.py": old.replace(b"    b = 2\n", b"")}).scars
-    assert scar.line == 3
+    (neighbour,) = diff_of(
+        {"a.py": old}, {"a.py": old.replace(b"    b = 2\n", b"")}
+    ).beside_deletions
+    assert neighbour.line == 3
 
 
 def test_a_library_setting_may_bear_on_anything():

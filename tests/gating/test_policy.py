@@ -3,7 +3,7 @@
 import pytest
 
 from opcov.gate.by_diff.case_runs import CaseRun
-from opcov.gate.conclusion import conclude
+from opcov.gate.group_findings import conclude
 from opcov.gate.policy import Comparison
 from opcov.gate.result import Gap, GateResult
 from opcov.records.cases import Call, Case

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from opcov.calls import recipes
-from opcov.calls.stand_ins import matrix_stand_in, stand_in
+from opcov.calls import input_values
+from opcov.calls.synthetic_values import matrix_stand_in, stand_in
 from opcov.records.redaction import redacted_text
 from opcov.tracers.cases.anonymous import with_stand_ins
+from opcov.tracers.cases.case_maker import health
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.tracers.cases.maker import health
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, max_side=6)
@@ -97,7 +97,7 @@ def test_the_cpu_takes_the_stand_ins(function):
     assert shared.uses != own.uses
     for use in shared.uses:
         assert use.case.unchecked is None
-        assert health(use.case, map(recipes.build, use.case.tensors))[:2] == (True, True)
+        assert health(use.case, map(input_values.build, use.case.tensors))[:2] == (True, True)
 
 
 @pytest.mark.parametrize(

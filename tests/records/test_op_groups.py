@@ -4,7 +4,7 @@ import pytest
 
 from opcov.calls import operations
 from opcov.records import op_groups
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 
 GROUPS = {n: each for n, each in vars(op_groups).items() if isinstance(each, op_groups.OpGroup)}
 

@@ -7,7 +7,7 @@ from opcov.records.backends import BackendInfo
 from opcov.records.guidance import Cure, Fix, Piece
 from opcov.records.traces import Obstacle, Site
 from opcov.records.verdicts import Hazard, LayerError, RouteResult
-from opcov.results.planning import with_rankings
+from opcov.results.what_ifs import with_rankings
 
 HOSTILE = '</script><img src=x onerror=alert(1)> `a` **b** [c](d) \'""" & ?x=#y'
 BACKENDS, MODES = ("torchax", "torch_xla"), ("eager", "export")

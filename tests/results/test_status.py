@@ -32,7 +32,7 @@ ids = st.frozensets(st.sampled_from([use.case.id for use in USES]))
 outcomes = st.sampled_from(["ok"] * 8 + [*get_args(Outcome)])
 verdicts = outcomes.map(lambda outcome: Verdict(outcome, "", (CAUSE,) * (outcome in FAILURES)))
 recordings = st.builds(Recording, gaps=rarely(("a gap",), ()), error=rarely("no trace", None))
-wholes = st.builds(
+whole_models = st.builds(
     WholeModel,
     st.sampled_from(get_args(Result)),
     findings=rarely((Finding(CAUSE, "op", Site()),), ()),
@@ -46,7 +46,7 @@ wholes = st.builds(
 
 
 @settings(derandomize=True, max_examples=1000, deadline=None)
-@given(recordings, st.lists(verdicts, max_size=2), wholes)
+@given(recordings, st.lists(verdicts, max_size=2), whole_models)
 def test_a_status_claims_only_what_was_shown(recording, found, whole):
     judged = list(zip(USES, found, strict=False))
     result = standing(recording, judged, whole)

@@ -9,7 +9,7 @@ from distributed import Client
 from helpers import opcov, write_model
 
 from opcov.records.backends import Settings
-from opcov.runtime import chosen
+from opcov.runtime import cluster_builds
 
 
 @pytest.fixture
@@ -66,19 +66,19 @@ def test_a_node_with_another_build_is_refused(address, edited, tmp_path):
 
 
 def test_what_the_client_has_chosen(edited, tmp_path, monkeypatch):
-    plain = chosen.sources("torchax", Settings())
+    plain = cluster_builds.sources("torchax", Settings())
     assert set(plain) == {"opcov", "torchax"} and not plain["torchax"].binaries
-    assert set(chosen.sources("torchax@/only/on/the/nodes", Settings())) == {"opcov"}
+    assert set(cluster_builds.sources("torchax@/only/on/the/nodes", Settings())) == {"opcov"}
 
     monkeypatch.chdir(edited)
-    here = chosen.sources("torchax", Settings())["torchax"]
+    here = cluster_builds.sources("torchax", Settings())["torchax"]
     assert here.place == str(edited / "torchax") and here.python != plain["torchax"].python
 
     monkeypatch.chdir(tmp_path)
     for name in ("patch", "helper", "sitecustomize"):
         (edited / f"{name}.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(edited))
-    found = chosen.sources("torchax", Settings(imports=("patch",)))
+    found = cluster_builds.sources("torchax", Settings(imports=("patch",)))
     assert found["torchax"] == here
     assert found["patch"].is_needed and found["start-up code"].is_needed
     assert not found["helper"].is_needed
@@ -86,10 +86,10 @@ def test_what_the_client_has_chosen(edited, tmp_path, monkeypatch):
 
 def test_a_client_without_the_backend_leaves_it_to_the_nodes(tmp_path, monkeypatch):
     monkeypatch.setenv("OPCOV_ENV_DIR", str(tmp_path))
-    assert set(chosen.sources("torch_xla", Settings())) == {"opcov"}
+    assert set(cluster_builds.sources("torch_xla", Settings())) == {"opcov"}
 
 
 def test_variables_that_describe_the_client_machine_are_its_own(monkeypatch):
     for name in ("CUDA_VISIBLE_DEVICES", "PYTORCH_VERSION", "JAX_COMPILATION_CACHE_DIR", "JAX_X"):
         monkeypatch.setenv(name, "1")
-    assert [name for name, value in chosen.variables().items() if value == "1"] == ["JAX_X"]
+    assert [name for name, value in cluster_builds.variables().items() if value == "1"] == ["JAX_X"]

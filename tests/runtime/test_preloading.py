@@ -3,7 +3,7 @@
 import sys
 from contextlib import closing
 
-from opcov.runtime.pool import Limits, Pool, Server
+from opcov.runtime.worker_pool import Limits, Pool, Server
 
 HANDLER = """
 import sys

@@ -24,7 +24,7 @@ except OpcovError as error:
 IN_THE_FOLDER = """
 import multiprocessing, os, shutil, subprocess, sys
 from pathlib import Path
-from opcov.tracers.programs.refusals import renaming_by_copy
+from opcov.tracers.programs.sandbox_limits import renaming_by_copy
 import sibling
 
 assert Path("../elsewhere/data").read_text() == "data"
@@ -46,7 +46,7 @@ with multiprocessing.Pool(1) as pool:
 ELSEWHERE = """
 import os, sys
 from pathlib import Path
-from opcov.tracers.programs.refusals import refusal
+from opcov.tracers.programs.sandbox_limits import refusal
 
 for change in (
     lambda: Path("outward").write_text("junk"),

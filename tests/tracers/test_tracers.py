@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from opcov.calls import recipes
+from opcov.calls import input_values
 from opcov.calls.exporting import export
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.loading.loaders import Model
@@ -29,9 +29,9 @@ def exported_cases(module, *args):
 
 
 def rebuilt(tensor):
-    spec = recipes.layout_of(tensor, host=False, requires_grad=False)
-    spec = recipes.with_values(spec, tensor)
-    return spec, recipes.build(spec)
+    spec = input_values.layout_of(tensor, host=False, requires_grad=False)
+    spec = input_values.with_values(spec, tensor)
+    return spec, input_values.build(spec)
 
 
 def test_strides_that_a_model_computes_fit_a_backend_with_dense_views():
@@ -135,7 +135,7 @@ def test_recipes_keep_layout_and_range(shape, dtype, scale, transposed):
     spec, copy = rebuilt(tensor)
     assert (copy.shape, copy.dtype) == (tensor.shape, dtype)
     assert copy.is_contiguous() == tensor.is_contiguous()
-    assert torch.equal(copy, recipes.build(spec))
+    assert torch.equal(copy, input_values.build(spec))
     if spec.sketch is None:
         assert torch.equal(copy, tensor)
     else:

@@ -13,7 +13,7 @@ from opcov.formats import tracefile
 from opcov.formats.bundle import write_bundle
 from opcov.records.modes import MODES
 from opcov.results.families import family_of, shares
-from opcov.tracers.kinds import bundled_files
+from opcov.tracers.target_kinds import bundled_files
 from opcov.tracers.zoo import shrinking, suite
 from opcov.tracers.zoo.loader import zoo_model
 

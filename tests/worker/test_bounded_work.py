@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from helpers import cases_of, check, cpu_backend, graph_of, write_model
 
 from opcov.records.jobs import ProbeJob
+from opcov.tracers.cases.case_maker import Detail
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.tracers.cases.maker import Detail
-from opcov.worker.explain.probes import run_probes
-from opcov.worker.judge import reduction
+from opcov.worker.judge import size_reduction
 from opcov.worker.judge.verdicts import check_case
+from opcov.worker.vary.cases import run_probes
 
 
 def neighbours(case):
@@ -46,9 +46,9 @@ def test_calls_that_differ_in_more_than_a_length_are_all_kept():
 )
 def test_a_large_case_runs_smaller_and_says_so(function, shapes):
     case = cases_of(function, *map(torch.randn, shapes))[-1]
-    assert reduction.size_of(reduction.reduced(case)) <= reduction.BUDGET
+    assert size_reduction.size_of(size_reduction.reduced(case)) <= size_reduction.BUDGET
     verdict = check_case(cpu_backend(), case)
-    assert (verdict.outcome, verdict.reduced) == ("ok", reduction.reduced(case).summary)
+    assert (verdict.outcome, verdict.reduced) == ("ok", size_reduction.reduced(case).summary)
 
 
 def test_a_fault_of_large_sizes_needs_full_size_and_one_of_small_sizes_is_no_alarm():
@@ -111,4 +111,4 @@ def test_a_bound_from_the_end_stays_within_its_reduced_axis(start):
 
 def test_a_negative_dim_is_no_bound():
     (case,) = cases_of(lambda x: x.transpose(-4, -1), torch.randn(12, 12, 12, 12))
-    assert reduction.reduced(case, budget=64).call.args == case.call.args
+    assert size_reduction.reduced(case, budget=64).call.args == case.call.args

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opcov.worker.model.comparison import Noise, Precision, compare
-from opcov.worker.model.values import Key
+from opcov.worker.model.result_keys import Key
 
 OUTPUT = Key("output", "output")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -9,9 +9,9 @@ from helpers import cases_of, cpu_backend
 
 from opcov.records.gate import InventJob, VaryJob
 from opcov.records.jobs import ProbeJob
-from opcov.worker.explain.probes import run_probes, run_vary
 from opcov.worker.gate.seeds import run_invent
 from opcov.worker.judge.verdicts import check_case
+from opcov.worker.vary.cases import run_probes, run_vary
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 WHOLE = (X * 4).long().abs() + 1

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from helpers import cases_of, cpu_backend, verdict_of
 
-from opcov.calls.labels import _aten_names
-from opcov.calls.oplog import UNINITIALISED
+from opcov.calls.aten_names import _aten_names
+from opcov.calls.dispatch_log import UNINITIALISED
 from opcov.records.cases import Call
-from opcov.worker.judge import canonical, rules
+from opcov.worker.judge import equivalent_outputs, rules
 from opcov.worker.judge.assess import conclude
 from opcov.worker.judge.comparison import _is_near_the_cpu, judge
 from opcov.worker.judge.reference import Reference
@@ -29,7 +29,7 @@ def scaled(op, *args, **kwargs):
 
 def test_every_name_in_the_tables_is_an_op():
     tables = (rules.MOVEMENT, rules.SUMS, rules.JUMPS, UNINITIALISED)
-    names = set().union(*tables, canonical.SELECTIONS, canonical.FACTORISATIONS)
+    names = set().union(*tables, equivalent_outputs.SELECTIONS, equivalent_outputs.FACTORISATIONS)
     assert names - _aten_names() == {"roi_pool"}
 
 

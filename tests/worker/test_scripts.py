@@ -11,8 +11,8 @@ import torch
 from helpers import COMMAND, ROOT, opcov
 
 from opcov.worker.model.comparison import Comparison, Difference
-from opcov.worker.model.tokens import compare_tokens
-from opcov.worker.model.values import Key
+from opcov.worker.model.result_keys import Key
+from opcov.worker.model.token_divergence import compare_tokens
 
 
 def run(folder, script, *options, **more):

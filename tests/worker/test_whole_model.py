@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opcov.records.modes import MODES
 from opcov.records.verdicts import FAILURES
-from opcov.records.wholes import GraphJob
+from opcov.records.whole_model_jobs import GraphJob
 from opcov.tracers.cases.dedupe import dedupe
 from opcov.tracers.recording.eager import record_eager
 from opcov.worker.judge.verdicts import check_case

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from opcov.calls import operations
 from opcov.calls.graph import Graph, Step, lineage
-from opcov.records.names import base_name
+from opcov.records.op_names import base_name
 
 # Bounds that keep loops over one buffer linear. The whole-model check sees every pair.
 _RECENT_WRITES = 8

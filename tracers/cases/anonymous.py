@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcov.calls import operations, recipes, stand_ins
+from opcov.calls import input_values, operations, synthetic_values
 from opcov.calls.graph import Graph
 from opcov.records.cases import Call, Case, TensorSpec
-from opcov.records.names import base_name
 from opcov.records.op_groups import LINEAR_ALGEBRA, STRUCTURED
+from opcov.records.op_names import base_name
 from opcov.records.redaction import LEAST_PRIVATE, redacted_text
 from opcov.records.traces import Recording
-from opcov.tracers.cases.maker import HEALTHY, health
+from opcov.tracers.cases.case_maker import HEALTHY, health
 
 _NO_STAND_IN = "only the model's own values make this call valid, and a trace holds none"
 _TRIES = 4
@@ -70,10 +70,10 @@ class Anonymiser:
             is_sketched = all(spec.data is None for spec in case.tensors)
             if case == original or (is_sketched and case.call == original.call):
                 return case
-            found = health(case, map(recipes.build, case.tensors))
+            found = health(case, map(input_values.build, case.tensors))
             if found == HEALTHY:
                 return case
-            real = real or health(original, map(recipes.build, original.tensors))
+            real = real or health(original, map(input_values.build, original.tensors))
             if found == real:
                 return case
             runnable = runnable or (case if found[0] else None)
@@ -85,7 +85,9 @@ class Anonymiser:
         def change(value: Any) -> Any:
             if isinstance(value, list | dict):
                 if base_name(call.op) in _TAKES_DATA and _shape_of(value):
-                    return stand_ins.stand_in(torch.from_numpy(np.array(value)), random).tolist()
+                    return synthetic_values.stand_in(
+                        torch.from_numpy(np.array(value)), random
+                    ).tolist()
                 return _inside(value, change)
             return self._number(call.op, value) if type(value) in (int, float) else value
 
@@ -94,14 +96,18 @@ class Anonymiser:
 
     def _number(self, op: str, value: float) -> float:
         is_data = base_name(op) in _TAKES_DATA
-        if stand_ins.is_public(value):
+        if synthetic_values.is_public(value):
             return value
         if isinstance(value, float):
             # One that a person typed, such as a rate of 0.999, has few digits.
             is_private = (is_data or self._has_floats) and float(f"{value:.3g}") != value
-            return float(stand_ins.rough(value)) if is_private else value
+            return float(synthetic_values.rough(value)) if is_private else value
         is_private = is_data or (operations.takes_values(op) and abs(value) in self._integers)
-        return int(stand_ins.rough(value)) if is_private and abs(value) >= LEAST_PRIVATE else value
+        return (
+            int(synthetic_values.rough(value))
+            if is_private and abs(value) >= LEAST_PRIVATE
+            else value
+        )
 
     def _attempt(self, original: Case, seed: int, keeps_totals: bool) -> Case:
         random = np.random.default_rng(seed)
@@ -123,17 +129,17 @@ class Anonymiser:
             if not is_inexact:
                 is_lengths = keeps_totals and tensor.dim() == 1 and int(tensor.sum()) in sizes
                 if is_lengths and tensor.dtype != torch.bool:
-                    return stand_ins.lengths_stand_in(tensor)
+                    return synthetic_values.lengths_stand_in(tensor)
             elif tensor.dim() > 1 and call.op in STRUCTURED:
                 if operations.library_of(call.op) == "torchvision" and tensor.shape[-1] in (4, 5):
-                    return stand_ins.boxes_stand_in(tensor, random)
+                    return synthetic_values.boxes_stand_in(tensor, random)
                 if call.op in LINEAR_ALGEBRA and tensor.double().isfinite().all():
-                    return stand_ins.matrix_stand_in(tensor, random)
+                    return synthetic_values.matrix_stand_in(tensor, random)
             whole = {k: v for k, v in landmarks.items() if float(v).is_integer()}
-            return stand_ins.stand_in(tensor, random, whole)
+            return synthetic_values.stand_in(tensor, random, whole)
 
         def spec(old: TensorSpec, position: int) -> TensorSpec:
-            new = recipes.with_changed_values(old, values, stand_ins.rough_quantiles)
+            new = input_values.with_changed_values(old, values, synthetic_values.rough_quantiles)
             return old if new == old and not old.sketch else replace(new, seed=seed + position)
 
         tensors = tuple(map(spec, original.tensors, itertools.count()))

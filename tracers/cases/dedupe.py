@@ -14,9 +14,9 @@ from opcov.calls.graph import Graph, Step, lineage
 from opcov.records.cases import Case
 from opcov.records.traces import Recording, Site, Use
 from opcov.tracers.cases.aliases import shared_writes
-from opcov.tracers.cases.families import Family, family_of, representatives
-from opcov.tracers.cases.maker import CaseMaker, Detail
-from opcov.tracers.recording import bulk
+from opcov.tracers.cases.case_maker import CaseMaker, Detail
+from opcov.tracers.cases.length_families import Family, family_of, representatives
+from opcov.tracers.recording import large_models
 
 _SITES = 3
 # How many sets of integer arguments to keep for calls that are otherwise alike.
@@ -168,7 +168,7 @@ def _value_class(inputs: list[torch.Tensor]) -> tuple[tuple[Any, ...], int]:
     """A coarse summary under which calls of one shape may take different paths or overflow."""
     flags, largest = [], 0.0
     for tensor in inputs:
-        if tensor.numel() == 0 or tensor.is_complex() or bulk.is_mapped(tensor):
+        if tensor.numel() == 0 or tensor.is_complex() or large_models.is_mapped(tensor):
             continue
         wide = tensor if tensor.dtype in (torch.float32, torch.int64) else tensor.double()
         low, high = (float(end) for end in wide.aminmax())

@@ -11,11 +11,11 @@ import torch
 
 from opcov.errors import OpcovError, one_line, suggestion
 from opcov.records.modes import GENERATE
-from opcov.tracers.cases.maker import Detail
+from opcov.tracers.cases.case_maker import Detail
 from opcov.tracers.loading import generation
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.messages import NoSuchModel
-from opcov.tracers.recording import bulk
+from opcov.tracers.recording import large_models
 from opcov.tracers.zoo.shrinking import shallower
 
 _TOKENS = 16
@@ -82,21 +82,23 @@ def build(
     elif is_whole:
         module = untrained(chosen)
     else:
-        files = bulk.RandomFiles(tempfile.gettempdir())
+        files = large_models.RandomFiles(tempfile.gettempdir())
 
         def mapped(like: torch.Tensor, spread: float) -> torch.Tensor:
             return files.tensor(like.shape, like.dtype, spread)
 
-        with bulk.Unfilled(mapped):
+        with large_models.Unfilled(mapped):
             module = untrained(chosen)
-        bulk.fill(module, mapped)
+        large_models.fill(module, mapped)
     notes = [f"in its own dtype, {str(dtype).removeprefix('torch.')}"] * (dtype != torch.float32)
     notes += [_layers_note(config, chosen)] * (chosen is not config)
     model = Model(module, (), transformers_inputs(module), tuple(notes), gaps=tuple(gaps))
     too_large = "even so its weights are too large to run it whole; raise --memory"
     if is_whole:
         return model
-    return replace(model, no_graph=too_large, shortcuts=bulk.Repeats(), detail=_OF_A_LARGE_MODEL)
+    return replace(
+        model, no_graph=too_large, shortcuts=large_models.Repeats(), detail=_OF_A_LARGE_MODEL
+    )
 
 
 def _with_fewer_layers(transformers: Any, config: Any, depth: int) -> Any:

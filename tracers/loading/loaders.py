@@ -17,10 +17,10 @@ import numpy as np
 import torch
 
 from opcov.calls.arguments import constant
-from opcov.calls.nesting import reachable_tensors, with_tensors
+from opcov.calls.nested_tensors import reachable_tensors, with_tensors
 from opcov.errors import OpcovError, one_line, shortened, suggestion
 from opcov.records.modes import Mode
-from opcov.tracers.cases.maker import Detail
+from opcov.tracers.cases.case_maker import Detail
 from opcov.tracers.messages import Job, Target
 
 

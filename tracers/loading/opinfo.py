@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opcov.calls.arguments import BACKEND, constant, leaves, short_name, tensors_in
+from opcov.calls.dispatch_log import OpLog
 from opcov.calls.exporting import export
-from opcov.calls.oplog import OpLog
 from opcov.errors import one_line
 from opcov.records.modes import DEFAULT_MODES, MODES
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 from opcov.records.traces import Recording, Trace, Use
+from opcov.tracers.cases.case_maker import Detail
 from opcov.tracers.cases.dedupe import dedupe
-from opcov.tracers.cases.maker import Detail
 from opcov.tracers.messages import OPINFO_MODULE, Job, Progress
 from opcov.tracers.recording.eager import record_eager
 from opcov.tracers.recording.export import record_export

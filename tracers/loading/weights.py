@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opcov.tracers.loading.loaders import Model
-from opcov.tracers.recording import bulk
+from opcov.tracers.recording import large_models
 
 NOTE = "random weights, with constant parameters perturbed and batch norms calibrated"
 # Below this many values a channel, its own variance is too noisy to normalise by.
@@ -22,7 +22,7 @@ def make_revealing(model: Model) -> Model:
         if (
             parameter.is_floating_point()
             and parameter.numel()
-            and not bulk.is_mapped(parameter)
+            and not large_models.is_mapped(parameter)
             and parameter.min() == parameter.max()
         ):
             parameter.add_(0.1 * torch.randn_like(parameter))

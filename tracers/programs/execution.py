@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 
-from opcov.tracers.programs.refusals import renaming_by_copy
 from opcov.tracers.programs.rewriting import HELPERS, is_own, rewriting_imports, rewritten
+from opcov.tracers.programs.sandbox_limits import renaming_by_copy
 
 
 @contextlib.contextmanager

@@ -23,16 +23,16 @@ from torch.utils.data import dataloader
 
 from opcov.calls import operations
 from opcov.calls.arguments import tensors_in
-from opcov.calls.nesting import reachable_tensors
+from opcov.calls.nested_tensors import reachable_tensors
 from opcov.errors import OpcovError
-from opcov.records.names import base_name
 from opcov.records.op_groups import TAKES_LENGTHS
-from opcov.tracers.loading.handed import pack
+from opcov.records.op_names import base_name
 from opcov.tracers.loading.loaders import Model
-from opcov.tracers.programs.captured import Captured
-from opcov.tracers.programs.entries import is_in_a_library
+from opcov.tracers.loading.pickled_models import pack
+from opcov.tracers.programs.method_calls import is_in_a_library
+from opcov.tracers.programs.to_recordings import Captured
+from opcov.tracers.recording.call_sites import current_frames, source_line
 from opcov.tracers.recording.eager import Recorder
-from opcov.tracers.recording.sites import current_frames, source_line
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # The lengths of packed sequences belong on the CPU.

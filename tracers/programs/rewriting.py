@@ -10,12 +10,12 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from opcov.tracers.programs import entries, loops
+from opcov.tracers.programs import loops, method_calls
 
 # What rewritten code finds among its globals.
 HELPERS = {
     f"_opcov_{each.__name__}": each
-    for each in (loops.rounds, loops.forever, loops.operand, loops.outcome, entries.method)
+    for each in (loops.rounds, loops.forever, loops.operand, loops.outcome, method_calls.method)
 }
 _COMPILERS = re.compile("jit|compile|kernel")
 # Calls that do no tensor work, unless their arguments do.

@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from opcov.calls.memory import give_memory_back
-from opcov.calls.nesting import reachable_tensors
+from opcov.calls.heap_trimming import give_memory_back
+from opcov.calls.nested_tensors import reachable_tensors
 from opcov.errors import shortened
-from opcov.records.wholes import Rerun
+from opcov.records.whole_model_jobs import Rerun
 from opcov.tracers.messages import Job, Progress
-from opcov.tracers.programs import entries, loops
-from opcov.tracers.programs.captured import Captured, report
-from opcov.tracers.programs.children import Children
+from opcov.tracers.programs import loops, method_calls
+from opcov.tracers.programs.child_processes import Children
 from opcov.tracers.programs.cuda import serving_cuda
 from opcov.tracers.programs.execution import CopiedInput, as_main, execute
 from opcov.tracers.programs.recorder import Mark, ProgramRecorder
-from opcov.tracers.programs.refusals import last_words, refusal
+from opcov.tracers.programs.sandbox_limits import last_words, refusal
 from opcov.tracers.programs.side_effects import SideEffects
+from opcov.tracers.programs.to_recordings import Captured, report
 from opcov.tracers.programs.transformers_loops import Listener, TransformersLoops
-from opcov.tracers.recording.sites import explained
+from opcov.tracers.recording.call_sites import explained
 
 # A loop outside the script's own file cannot be ended, so the script is, after so many quiet steps.
 _QUIET_STEPS = 60
@@ -113,7 +113,7 @@ class _Script:
 
     def run(self, names: dict[str, Any]) -> Captured:
         loops.watches.append(self._watch)
-        entries.entries.append(self._recorder.call_method)
+        method_calls.entries.append(self._recorder.call_method)
         try:
             with (
                 self._effects.undone(),
@@ -127,7 +127,7 @@ class _Script:
         except (_Stopped, Exception, SystemExit) as error:
             self._note_ending(error, "the script")
         loops.watches.clear()
-        entries.entries.clear()
+        method_calls.entries.clear()
         if self._children.is_child:
             # One that `os.fork` made.
             self._children.hand_in(self._finished())

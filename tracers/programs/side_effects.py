@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from opcov.tracers.programs.refusals import VARIABLE
+from opcov.tracers.programs.sandbox_limits import VARIABLE
 
 # The functions that may make a file, each with the position of its name.
 _WRITERS = (

@@ -10,17 +10,17 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opcov.calls import batching, operations
+from opcov.calls import operations, vmap_levels
 from opcov.calls.arguments import BACKEND, BATCHED, CPU, Unsupported, encode, short_name, tensors_in
+from opcov.calls.aten_names import label
+from opcov.calls.call_keys import signature
+from opcov.calls.dispatch_log import OpLog, storage_of
 from opcov.calls.graph import Graph, Step
-from opcov.calls.labels import label
-from opcov.calls.nesting import reachable_tensors
-from opcov.calls.oplog import OpLog, storage_of
-from opcov.calls.signatures import signature
+from opcov.calls.nested_tensors import reachable_tensors
 from opcov.records.cases import Call
-from opcov.records.names import base_name, without_overload
+from opcov.records.op_names import base_name, without_overload
 from opcov.records.traces import Site
-from opcov.tracers.recording import bulk
+from opcov.tracers.recording import large_models
 
 OTHER_TRANSFORM = "calls under a torch.func transform other than vmap"
 _IN_PLACE = re.compile(r".*[^_]_|__i(and|or|xor|lshift|rshift|mod|div|pow|floordiv)__")
@@ -38,7 +38,7 @@ class GraphBuilder:
 
     def place(self, tensor: torch.Tensor) -> None:
         """Count a tensor that no recorded call made as being on the backend."""
-        self._device.setdefault(batching.unwrap(tensor)[0], None)
+        self._device.setdefault(vmap_levels.unwrap(tensor)[0], None)
 
     def slots_of(self, value: Any) -> list[int]:
         """The slots of the tensors that can be reached from a value."""
@@ -46,7 +46,7 @@ class GraphBuilder:
         return list(dict.fromkeys(slot for slot in slots if slot is not None))
 
     def is_placed(self, tensor: torch.Tensor) -> bool:
-        return batching.unwrap(tensor)[0] in self._device
+        return vmap_levels.unwrap(tensor)[0] in self._device
 
     def was_reshaped(self, tensor: torch.Tensor) -> bool:
         return self._device.get(tensor) in self._reshaped
@@ -132,14 +132,14 @@ class GraphBuilder:
         outputs: list[int | None] = []
 
         def register(returned: torch.Tensor) -> torch.Tensor:
-            tensor, axes = batching.unwrap(returned)
+            tensor, axes = vmap_levels.unwrap(returned)
             is_lengths = len(outputs) == 1 and base_name(name) in operations.HOST_LENGTHS
             if in_place and id(tensor) in slots_by_id:
                 outputs.append(self._device.get(tensor))
                 return returned
             tensor, slot = self._register(tensor, step, inputs, to_host or is_lengths)
             outputs.append(slot)
-            return batching.wrap(tensor, axes)
+            return vmap_levels.wrap(tensor, axes)
 
         result = _map_tensors(register, result)
         step.call = replace(step.call, outputs=tuple(outputs))
@@ -156,7 +156,7 @@ class GraphBuilder:
         reason: str,
     ) -> Any:
         """Run a call that cannot be repeated. What it touches re-enters as constants."""
-        beneath = (batching.unwrap(tensor)[0] for tensor in tensors_in((args, kwargs)))
+        beneath = (vmap_levels.unwrap(tensor)[0] for tensor in tensors_in((args, kwargs)))
         given = [tensor for tensor in beneath if self.is_placed(tensor) and is_plain(tensor)]
         call = Call(name, [{"tensor": self._slot(tensor)} for tensor in given])
         versions = [None if tensor.is_inference() else tensor._version for tensor in given]
@@ -232,7 +232,9 @@ class GraphBuilder:
         slot = self._new_slot(tensor)
         with torch.inference_mode(False):
             constant = tensor.detach()
-            self.graph.constants[slot] = constant if bulk.is_mapped(tensor) else constant.clone()
+            self.graph.constants[slot] = (
+                constant if large_models.is_mapped(tensor) else constant.clone()
+            )
         if tensor.requires_grad and tensor.is_leaf:
             self.graph.requires_grad.add(slot)
         if self.is_placed(tensor):
@@ -259,7 +261,7 @@ def _ambient_state() -> dict[str, Any]:
     return {
         "grad": "inference" if torch.is_inference_mode_enabled() else grad,
         "autocast": autocast if torch.is_autocast_enabled("cpu") else None,
-        "vmap": batching.current_levels(),
+        "vmap": vmap_levels.current_levels(),
     }
 
 

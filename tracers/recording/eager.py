@@ -15,16 +15,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opcov.calls import batching, operations
+from opcov.calls import operations, vmap_levels
 from opcov.calls.arguments import BACKEND, BATCHED, tensors_in
 from opcov.calls.graph import Graph, Step
-from opcov.calls.nesting import reachable_tensors
-from opcov.records.names import base_name
+from opcov.calls.nested_tensors import reachable_tensors
+from opcov.records.op_names import base_name
 from opcov.records.traces import Site
 from opcov.tracers.recording import training
 from opcov.tracers.recording.builder import OTHER_TRANSFORM, GraphBuilder
-from opcov.tracers.recording.hidden import HiddenCalls
-from opcov.tracers.recording.sites import Frames, current_frames, source_line
+from opcov.tracers.recording.call_sites import Frames, current_frames, source_line
+from opcov.tracers.recording.hidden_calls import HiddenCalls
 from opcov.tracers.recording.unreached import note_unreached
 
 _SHAPE_READS = frozenset(
@@ -115,7 +115,7 @@ class Recorder(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is custom_function_call and batching.current_levels():
+        if func is custom_function_call and vmap_levels.current_levels():
             # Function modes are off inside it, here as on a backend, so its aten calls count.
             return func(*args, **(kwargs or {}))
         with self.hidden_calls.paused():
@@ -126,13 +126,13 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         name = operations.name_of(func)
         tensors = tensors_in((args, kwargs))
-        if batching.current_levels() is None:
+        if vmap_levels.current_levels() is None:
             self.builder.gap(OTHER_TRANSFORM)
             return func(*args, **kwargs)
         on_device = [self.is_on_device(tensor) for tensor in tensors]
         if name == "torch.Tensor.device.__get__" and on_device[0]:
             # The model passes this on as `device=`, which tells its factories from the host's.
-            return BATCHED if batching.unwrap(args[0])[1] else BACKEND
+            return BATCHED if vmap_levels.unwrap(args[0])[1] else BACKEND
         if base_name(name) in ("stride", "as_strided") and args and on_device[0]:
             args = (self._as_on_backend(args[0], name), *args[1:])
         if name == "torch.Tensor.grad.__get__" and on_device[0] and func(*args) is not None:
@@ -174,7 +174,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def is_on_device(self, tensor: torch.Tensor) -> bool:
-        tensor = batching.unwrap(tensor)[0]
+        tensor = vmap_levels.unwrap(tensor)[0]
         if not self.builder.is_placed(tensor) and tensor not in self._host:
             self.builder.place_if_alias(tensor)
             if OTHER_TRANSFORM in self.builder.graph.gaps:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opcov.calls import batching
+from opcov.calls import vmap_levels
 from opcov.calls.arguments import BACKEND, tensors_in
+from opcov.calls.dispatch_log import bind
 from opcov.calls.graph import Graph
-from opcov.calls.oplog import bind
 from opcov.errors import one_line
 from opcov.records.traces import Site
 from opcov.tracers.recording.builder import OTHER_TRANSFORM, GraphBuilder
-from opcov.tracers.recording.hidden import HiddenCalls
-from opcov.tracers.recording.sites import source_line
+from opcov.tracers.recording.call_sites import source_line
+from opcov.tracers.recording.hidden_calls import HiddenCalls
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
@@ -57,7 +57,7 @@ class _Interpreter(torch.fx.Interpreter):
             return target(*args, **kwargs)
         if target.__name__.startswith("_assert"):
             return None
-        if batching.current_levels() is None:
+        if vmap_levels.current_levels() is None:
             self._builder.gap(OTHER_TRANSFORM)
             return target(*args, **kwargs)
         args, kwargs = _for_backend(target, args, kwargs)

@@ -7,7 +7,7 @@ import torch
 
 from opcov.calls.exporting import export, is_dynamic
 from opcov.calls.graph import Graph
-from opcov.calls.nesting import reachable_tensors
+from opcov.calls.nested_tensors import reachable_tensors
 from opcov.errors import OpcovError, one_line
 from opcov.records.modes import Mode
 from opcov.tracers.loading.loaders import Model, cast, fresh_inputs

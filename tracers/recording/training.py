@@ -12,7 +12,7 @@ import torch
 
 from opcov.calls import operations
 from opcov.calls.graph import Graph, lineage
-from opcov.records.names import base_name
+from opcov.records.op_names import base_name
 from opcov.tracers.recording.builder import GraphBuilder
 
 CUSTOM = "the custom backward of"

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from opcov.calls.arguments import BACKEND
-from opcov.tracers.recording import bulk
+from opcov.tracers.recording import large_models
 from opcov.tracers.torchbench.configs import CONFIGS
 
 
@@ -33,7 +33,7 @@ class Accommodations:
         self.notes: dict[str, None] = {}
         self.approximate = False
         self.on_cuda = False
-        self._files = bulk.RandomFiles(str(root.parent))
+        self._files = large_models.RandomFiles(str(root.parent))
         # Models only test that it is there.
         os.environ.setdefault("HUGGING_FACE_HUB_TOKEN", "")
         self._skip_downloads()
@@ -99,7 +99,7 @@ class Accommodations:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        with OnCpu(), bulk.Unfilled(self._map):
+        with OnCpu(), large_models.Unfilled(self._map):
             yield
         if self.on_cuda:
             # torch itself asks this too, while it exports.
@@ -110,7 +110,7 @@ class Accommodations:
         return self._files.tensor(like.shape, like.dtype, spread)
 
     def fill(self, module: torch.nn.Module) -> None:
-        bulk.fill(module, self._map)
+        large_models.fill(module, self._map)
 
 
 def _answer(value: Any, *args: Any, **kwargs: Any) -> Any:

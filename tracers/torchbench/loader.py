@@ -14,11 +14,11 @@ import torch
 from opcov.calls.arguments import BACKEND
 from opcov.errors import OpcovError
 from opcov.records.modes import Mode
-from opcov.tracers.cases.maker import Detail
+from opcov.tracers.cases.case_maker import Detail
 from opcov.tracers.loading.loaders import Model, as_model, cast
 from opcov.tracers.loading.weights import make_revealing
 from opcov.tracers.messages import Job
-from opcov.tracers.recording import bulk
+from opcov.tracers.recording import large_models
 from opcov.tracers.torchbench import sandbox
 from opcov.tracers.torchbench.accommodations import Accommodations, OnCpu
 from opcov.tracers.torchbench.recipes import BATCH, Recipe, recipe_for
@@ -67,7 +67,7 @@ def load_torchbench_model(job: Job) -> Model:
     if sum(tensor.nbytes for tensor in module.parameters()) > _GRAPH_BYTES:
         model.no_graph = f"its weights are over the limit of {_GRAPH_BYTES >> 30} GiB for that"
     if model.no_graph or not job.scope.whole_model:
-        model.shortcuts = bulk.Repeats()
+        model.shortcuts = large_models.Repeats()
         helper.note("a heavy call that repeats with the same shapes reuses its first result")
     model.notes = tuple(filter(None, (recipe.note, *helper.notes)))
     model.approximate = helper.approximate
@@ -84,8 +84,8 @@ def _in_training(
 ) -> Model:
     if not mode.differentiates:
         return model
-    if isinstance(model.shortcuts, bulk.Repeats) and not model.needs_grad:
-        model = replace(model, shortcuts=bulk.Unsaved())
+    if isinstance(model.shortcuts, large_models.Repeats) and not model.needs_grad:
+        model = replace(model, shortcuts=large_models.Unsaved())
     if recipe.training_batch is None:
         return model
     module, args, kwargs = _training_call(name, helper, recipe)

@@ -11,7 +11,7 @@ import torch
 
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.zoo import search, shrinking
-from opcov.tracers.zoo.exceptions import VALUES
+from opcov.tracers.zoo.model_overrides import VALUES
 from opcov.tracers.zoo.shrinking import HEAD, WIDTH, Plan
 
 _ROWS, _TOKENS, _SIDE, _FRAMES = 2, 6, 8, 2

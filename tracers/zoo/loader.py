@@ -6,7 +6,7 @@ from unittest import mock
 
 from opcov.errors import OpcovError
 from opcov.records.modes import GENERATE, Mode
-from opcov.tracers.cases.maker import Detail
+from opcov.tracers.cases.case_maker import Detail
 from opcov.tracers.loading import generation
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.loading.weights import make_revealing

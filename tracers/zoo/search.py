@@ -8,7 +8,7 @@ import torch
 
 from opcov.errors import OpcovError
 from opcov.tracers.loading.loaders import Model, fresh_inputs, seed_everything
-from opcov.tracers.recording.sites import explained
+from opcov.tracers.recording.call_sites import explained
 from opcov.tracers.zoo.shrinking import Plan
 
 _MAX_PARAMETERS = 30_000_000

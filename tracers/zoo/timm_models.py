@@ -12,7 +12,7 @@ import torch
 
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.zoo import search, shrinking
-from opcov.tracers.zoo.exceptions import BEST_KNOWN
+from opcov.tracers.zoo.model_overrides import BEST_KNOWN
 from opcov.tracers.zoo.shrinking import SIDE, Plan
 
 _CLASSES = 10

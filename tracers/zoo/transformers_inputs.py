@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from opcov.calls.nesting import reachable_tensors
+from opcov.calls.nested_tensors import reachable_tensors
 from opcov.records.modes import Mode
 from opcov.tracers.loading.loaders import Model, fresh_inputs
 from opcov.tracers.zoo.search import Inputs, parameters_of

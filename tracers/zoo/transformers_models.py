@@ -14,7 +14,7 @@ from opcov.records.modes import GENERATE
 from opcov.tracers.loading import generation
 from opcov.tracers.loading.loaders import Model
 from opcov.tracers.zoo import search, shrinking, transformers_inputs
-from opcov.tracers.zoo.exceptions import GENERATION, VALUES
+from opcov.tracers.zoo.model_overrides import GENERATION, VALUES
 from opcov.tracers.zoo.shrinking import Plan
 
 # The library's 0.02 suits wide layers. In narrow ones it would leave attention uniform.

@@ -15,7 +15,7 @@ from opcov.backends.base import restoring_members
 from opcov.backends.jax_patches.draft import CLASSES, TENSOR, Draft
 from opcov.backends.jax_patches.proposals import Target, proposals
 from opcov.calls import operations
-from opcov.calls.labels import label
+from opcov.calls.aten_names import label
 from opcov.records.guidance import Breakage, Candidate, Combined, Edit, Fix, FixTarget, Piece
 from opcov.records.verdicts import Lowering
 

@@ -25,7 +25,7 @@ from opcov.backends.jax_patches.draft import (
 from opcov.backends.jax_patches.shipped import with_shipped
 from opcov.calls import operations
 from opcov.records.guidance import FixTarget
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 
 # Arguments that say how to store a result, or give its size ahead. They change no value.
 _HINTS = ("layout", "pin_memory", "memory_format", "non_blocking", "output_size", "implicit")

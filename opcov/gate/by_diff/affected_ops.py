@@ -10,7 +10,7 @@ from opcov.gate.by_diff.change import Change
 from opcov.gate.by_diff.python_diff import constants_of
 from opcov.gate.by_diff.statements import Statement
 from opcov.records.gate import Constants, Entry, Line, Outline
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 
 SHARED_CODE = "shared code"
 # A changed function gets the whole plan for so many of the ops that lead to it.

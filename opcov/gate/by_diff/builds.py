@@ -7,19 +7,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.cache.store import Store, digest
 from opcov.cache.verdicts import Cache
 from opcov.errors import OpcovError
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.cases import Case
-from opcov.records.gate import ExamineJob, How, Made, On, Seen, SettingJob, Span, Started, StartJob
+from opcov.records.gate import (
+    Examination,
+    ExamineJob,
+    How,
+    MadeCases,
+    OnBuild,
+    SettingJob,
+    Span,
+    Started,
+    StartJob,
+)
 from opcov.records.jobs import Code, Survey
 from opcov.records.verdicts import FAILURES, Cause, Verdict
 from opcov.runtime.environments import BackendSpec
-from opcov.runtime.local import DevicePool, worker_variables
-from opcov.runtime.pool import Done, Lost, Server, StartError
+from opcov.runtime.local_workers import DevicePool, worker_variables
 from opcov.runtime.resources import Resources
+from opcov.runtime.worker_pool import Done, Lost, Server, StartError
 
 T = TypeVar("T")
 # The most cases on equal tensors that stay with one worker, to share what it compiled.
@@ -40,7 +50,7 @@ def start_server(spec: BackendSpec, settings: Settings, scratch: Path, is_cached
 
 
 class Build:
-    """Workers that import the backend from `root`. See `On` for "" and None."""
+    """Workers that import the backend from `root`. See `OnBuild` for "" and None."""
 
     def __init__(
         self, title: str, spec: BackendSpec, server: Server, root: str | None, resources: Resources
@@ -60,7 +70,7 @@ class Build:
         tag: Callable[[Any], Hashable] | None = None,
         later: list[Any] | None = None,
     ) -> Iterator[Done]:
-        orders = [[On(self.root, job, self.deadline) for job in batch] for batch in batches]
+        orders = [[OnBuild(self.root, job, self.deadline) for job in batch] for batch in batches]
         if orders and (assumed := self._assumed):
             self._assumed = None
             if self.setting() != assumed:
@@ -114,16 +124,16 @@ class Build:
 
     def examine(
         self, cases: Iterable[Case], how: How, watched: frozenset[Span] = frozenset()
-    ) -> dict[str, Seen]:
+    ) -> dict[str, Examination]:
         """By case id. Those that the deadline cut off are absent."""
         found, groups, name = {}, defaultdict(list), how.replace("glance", "run")
 
-        def is_whole(seen: Seen) -> bool:
+        def is_whole(seen: Examination) -> bool:
             """A glance is a run, but for a random op."""
             return how != "glance" or not (seen.verdict and seen.verdict.rule == "random")
 
         for case in {case.id: case for case in cases}.values():
-            known = None if watched else self.cache.recall(f"{name} {case.id}", Seen)
+            known = None if watched else self.cache.recall(f"{name} {case.id}", Examination)
             if known and is_whole(known):
                 found[case.id] = known
             else:
@@ -134,8 +144,8 @@ class Build:
             batches = _converted_together([job for batch in batches for job in batch])
         for done in self._examined(sorted(batches, key=len, reverse=True)):
             if isinstance(done.result, Lost):
-                found[done.job.case.id] = seen_of_loss(done) if how != "trace" else Seen()
-            elif isinstance(seen := done.result, Seen):
+                found[done.job.case.id] = seen_of_loss(done) if how != "trace" else Examination()
+            elif isinstance(seen := done.result, Examination):
                 found[done.job.case.id] = seen
                 # Today's head is tomorrow's base, where a failure that is not one would excuse any.
                 outcome = seen.verdict.outcome if seen.verdict else "ok"
@@ -166,8 +176,10 @@ class Build:
                 self.cache.keep(name, result)
         return [found[names[id(job)]] for job in jobs]
 
-    def make(self, jobs: Sequence[Any]) -> list[Made | None]:
-        return [Made((), a) if isinstance(a, str) else a for a in self.answers(jobs, Made)]
+    def make(self, jobs: Sequence[Any]) -> list[MadeCases | None]:
+        return [
+            MadeCases((), a) if isinstance(a, str) else a for a in self.answers(jobs, MadeCases)
+        ]
 
     def rest(self) -> None:
         """End the workers, so that what follows gets fresh ones."""
@@ -200,9 +212,9 @@ def _shapes_of_job(job: ExamineJob) -> Hashable:
     return _shapes(job.case)
 
 
-def seen_of_loss(done: Done) -> Seen:
+def seen_of_loss(done: Done) -> Examination:
     outcome, text, lowering = done.result.outcome, done.result.text, done.last_stage.lowering
     verdict = Verdict("unchecked", f"outside the backend, {text}", repeatable=False)
     if lowering is not None:
         verdict = Verdict(outcome, text, (Cause(lowering, outcome, text),), repeatable=False)
-    return Seen(verdict=verdict, is_lost=lowering is None or done.result.how != "crash")
+    return Examination(verdict=verdict, is_lost=lowering is None or done.result.how != "crash")

@@ -11,11 +11,11 @@ from contextlib import closing
 from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.change import Change
 from opcov.gate.by_diff.session import Session
-from opcov.gate.conclusion import call_of, size_of
+from opcov.gate.group_findings import call_of, size_of
 from opcov.gate.policy import Comparison
 from opcov.records.cases import Case
 from opcov.records.gate import SampleJob
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 
 # Of the edited ops so many are looked at, each with so many samples and so many models' calls.
 _OPS, _SAMPLES, _CALLS = 4, 6, 2

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from opcov.gate.by_diff.affected_ops import AffectedOp
-from opcov.gate.by_diff.bundled import Kind
+from opcov.gate.by_diff.bundled_calls import Kind
 from opcov.gate.by_diff.case_runs import CaseRun, longest_axis
-from opcov.gate.by_diff.corpus import Corpus
 from opcov.gate.by_diff.python_diff import spans_of
-from opcov.gate.conclusion import size_of
+from opcov.gate.by_diff.seed_cases import Corpus
+from opcov.gate.group_findings import size_of
 from opcov.records.cases import Case
 from opcov.records.gate import Constants, InventJob, SampleJob, ShrinkJob, Variety, VaryJob
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 
 # Work is counted in cases traced. A case that is run counts for so many.
 RUN = 4

@@ -22,12 +22,12 @@ class Diff:
     # In runs of statements that follow one another.
     runs: list[tuple[Statement, ...]] = field(default_factory=list)
     # The statements that now stand where others were deleted from a function, and all deleted ones.
-    scars: list[Statement] = field(default_factory=list)
+    beside_deletions: list[Statement] = field(default_factory=list)
     deleted: list[Statement] = field(default_factory=list)
 
     @property
     def changed(self) -> list[Statement]:
-        return [each for run in self.runs for each in run] + self.scars
+        return [each for run in self.runs for each in run] + self.beside_deletions
 
     def __bool__(self) -> bool:
         return bool(self.files)
@@ -35,7 +35,7 @@ class Diff:
     def unexecuted(self, executed: Set[Span]) -> list[list[Statement]]:
         """The stretches of changed statements that were to run, and did not or only in part."""
         found: list[list[Statement]] = []
-        for run in (*self.runs, *([scar] for scar in self.scars)):
+        for run in (*self.runs, *([neighbour] for neighbour in self.beside_deletions)):
             is_open = False
             for each in (each for each in run if not each.is_excused):
                 missed = [span for span, _ in each.arms if span not in executed]
@@ -108,7 +108,7 @@ def _add(
             beside = [
                 e for e in near if e.place == gone[0].place and e.function == near[0].function
             ]
-            diff.scars.append(replace((*beside, *near)[0], arms=(), mentions=()))
+            diff.beside_deletions.append(replace((*beside, *near)[0], arms=(), mentions=()))
 
 
 def _against(

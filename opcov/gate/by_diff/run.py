@@ -8,23 +8,23 @@ from functools import partial
 
 from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
-from opcov.checking.explaining import gather
+from opcov.checking.repros_and_fixes import gather
 from opcov.checking.selection import matches
 from opcov.errors import OpcovError, some
-from opcov.gate.by_diff import credit
+from opcov.gate.by_diff import unblocked_models
 from opcov.gate.by_diff.affected_ops import Affected, affected_by
 from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.change import Change
-from opcov.gate.by_diff.modules import module_jobs, run_modules
+from opcov.gate.by_diff.module_runs import module_jobs, run_modules
 from opcov.gate.by_diff.plan import plans_for
 from opcov.gate.by_diff.python_diff import spans_of
 from opcov.gate.by_diff.runner import Runner
 from opcov.gate.by_diff.session import Session
-from opcov.gate.conclusion import conclude
+from opcov.gate.group_findings import conclude
 from opcov.gate.policy import Comparison
 from opcov.gate.result import Gap, GateResult, Tested
 from opcov.records.gate import Outline, OutlineJob, Started
-from opcov.records.stems import stem
+from opcov.records.op_stems import stem
 from opcov.records.verdicts import Verdict
 from opcov.runtime.progress import progress
 
@@ -40,7 +40,7 @@ class ByDiff:
     credits: bool = True
     # Globs of the ops to keep to.
     ops: tuple[str, ...] = ()
-    last_run: credit.LastRun = field(default_factory=credit.LastRun)
+    last_run: unblocked_models.LastRun = field(default_factory=unblocked_models.LastRun)
 
     def compare(self, result: GateResult) -> None:
         change, spec = self.change, self.session.spec
@@ -205,14 +205,14 @@ class ByDiff:
 
     def _credit(self, runner: Runner, result: GateResult, may_unblock: bool) -> None:
         if self.repros:
-            credit.try_broken_models(runner)
-        credit.look_for_fixes(runner)
+            unblocked_models.try_broken_models(runner)
+        unblocked_models.look_for_fixes(runner)
         runs = [run for plan in runner.plans for run in plan.runs]
         is_fix = any(run.change == "fixed" for run in runs) and not any(
             r.is_regression for r in runs
         )
         if self.credits and may_unblock and is_fix:
-            counter = credit.Credit(runner)
+            counter = unblocked_models.Credit(runner)
             own, open_own = counter.of_last_run(self.last_run)
             others, open_others = counter.of_bundled_models()
             result.unblocked += [*sorted(own), *sorted(others - own)]

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opcov.gate.by_diff.affected_ops import AffectedOp
+from opcov.gate.by_diff.blame_lines import Locator
 from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.case_runs import CaseRun, slowdown
-from opcov.gate.by_diff.corpus import Corpus
-from opcov.gate.by_diff.locate import Locator
 from opcov.gate.by_diff.plan import Batch, Plan, Tier, share_out_work
 from opcov.gate.by_diff.python_diff import Diff, spans_of
-from opcov.gate.conclusion import call_of, size_of
+from opcov.gate.by_diff.seed_cases import Corpus
+from opcov.gate.group_findings import call_of, size_of
 from opcov.gate.result import Gap
 from opcov.records.cases import Case
-from opcov.records.gate import How, Made, Seen, ShrinkJob, Span, VaryJob
-from opcov.records.stems import stem
+from opcov.records.gate import Examination, How, MadeCases, ShrinkJob, Span, VaryJob
+from opcov.records.op_stems import stem
 from opcov.records.verdicts import FAILURES, Verdict
 
 # Cases to a step. Fewer would leave workers idle, and more would be slow to stop.
@@ -80,7 +80,9 @@ class Runner:
         jobs = [batch.job for _, batch in batches if not isinstance(batch.job, tuple)]
         answers, placed = iter(self.plain.make(jobs)), list[Placed]()
         for plan, batch in batches:
-            made = (Made(batch.job) if isinstance(batch.job, tuple) else next(answers)) or Made()
+            made = (
+                MadeCases(batch.job) if isinstance(batch.job, tuple) else next(answers)
+            ) or MadeCases()
             self.unmade += [Gap("unmade", plan.op.op, detail=made.error)] if made.error else []
             placed.append((plan, batch, self._runs(plan.op, batch, made.cases)))
         self._trace(placed)
@@ -182,7 +184,7 @@ class Runner:
                 run.is_lost = is_lost or (new[run.case.id].is_lost and not run.fails)
         self._compare_choices([run for run in runs if run.had_a_choice])
 
-    def on_base(self, runs: Sequence[CaseRun]) -> dict[str, Seen]:
+    def on_base(self, runs: Sequence[CaseRun]) -> dict[str, Examination]:
         old = self.base.examine([run.case for run in runs], "run")
         for run in runs:
             if seen := old.get(run.case.id):
@@ -206,7 +208,7 @@ class Runner:
         return _verdicts(build.examine(cases, how))
 
 
-def _reaches(op: AffectedOp, run: CaseRun, seen: Seen | None) -> bool:
+def _reaches(op: AffectedOp, run: CaseRun, seen: Examination | None) -> bool:
     case = run.case
     if seen is None or seen.asked is None or op.is_named or not op.keys or case.reader is not None:
         return seen is not None
@@ -250,10 +252,10 @@ def _compiled_first(runs: list[CaseRun]) -> list[CaseRun]:
     return first + [run for run in runs if run not in first]
 
 
-def _verdicts(found: Mapping[str, Seen]) -> dict[str, Verdict]:
+def _verdicts(found: Mapping[str, Examination]) -> dict[str, Verdict]:
     return {case: seen.verdict for case, seen in found.items() if seen.verdict}
 
 
-def _is_undrawn(seen: Seen | None) -> bool:
+def _is_undrawn(seen: Examination | None) -> bool:
     verdict = seen and seen.verdict
     return bool(verdict and verdict.rule == "random" and verdict.outcome == "unchecked")

@@ -11,19 +11,19 @@ from opcov.backends import fingerprint
 from opcov.cache.store import Store
 from opcov.errors import OpcovError
 from opcov.formats.files import scratch_folder
-from opcov.gate.by_diff import bundled
+from opcov.gate.by_diff import bundled_calls
 from opcov.gate.by_diff.builds import Build, start_server
 from opcov.gate.by_diff.change import Change
 from opcov.gate.by_diff.checkout import Tree, write_tree
-from opcov.gate.by_diff.corpus import Corpus, Index
+from opcov.gate.by_diff.seed_cases import Corpus, Index
 from opcov.gate.platforms import require_platform
 from opcov.gate.result import Gap, GateResult
 from opcov.records.backends import Settings
 from opcov.records.gate import IndexJob, SampleJob
 from opcov.runtime.environments import BackendSpec
-from opcov.runtime.local import trusted
-from opcov.runtime.pool import Server
+from opcov.runtime.local_workers import trusted
 from opcov.runtime.resources import Resources
+from opcov.runtime.worker_pool import Server
 
 _INDEX_PARTS = 8
 
@@ -54,7 +54,7 @@ class Session:
     def corpus(self) -> Corpus:
         """The models' calls are read while the workers go through OpInfo."""
         with ThreadPoolExecutor(1) as thread:
-            calls, entries = thread.submit(bundled.load, self.resources.cache), Index()
+            calls, entries = thread.submit(bundled_calls.load, self.resources.cache), Index()
             jobs = [IndexJob(part, _INDEX_PARTS) for part in range(_INDEX_PARTS)]
             for part in self.plain.answers(jobs, Index):
                 if not isinstance(part, dict):

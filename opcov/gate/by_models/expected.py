@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from opcov.formats.baseline import Baseline
-from opcov.gate.conclusion import call_of
+from opcov.gate.group_findings import call_of
 from opcov.gate.policy import Comparison
 from opcov.records.cases import Case
 from opcov.records.modes import recording_of

@@ -9,7 +9,7 @@ from dataclasses import replace
 from opcov.checking import selection
 from opcov.checking.checker import BackendChecker, cases_of
 from opcov.formats.baseline import PLATFORM, Baseline, Entry, Key
-from opcov.gate.by_models import pins
+from opcov.gate.by_models import pinned_traces
 from opcov.records.cases import Case
 from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace, Use
@@ -41,7 +41,7 @@ class Models:
 
         def is_pinned(trace: Trace) -> bool:
             pin = baseline.models.get(trace.model)
-            return pin is not None and pins.is_pinned(trace, pin, scope.modes)
+            return pin is not None and pinned_traces.is_pinned(trace, pin, scope.modes)
 
         self.same = {trace.model for trace in current if is_pinned(trace)}
         self.current = {trace.model: self._selected(trace) for trace in current}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opcov.errors import OpcovError
 from opcov.formats.baseline import Baseline, with_remarks, write_baseline
-from opcov.gate.by_models import pins
+from opcov.gate.by_models import pinned_traces
 from opcov.gate.by_models.models import Models, Side
 from opcov.records.options import Scope
 from opcov.records.traces import Trace
@@ -41,9 +41,12 @@ def record(
     new = Baseline(
         {side.info.name: side.versions for side in sides},
         scope,
-        {model: pins.pin_of(trace, pins.is_bundled(trace)) for model, trace in traces.items()},
+        {
+            model: pinned_traces.pin_of(trace, pinned_traces.is_bundled(trace))
+            for model, trace in traces.items()
+        },
         entries,
     )
-    pins.store(path, new.models, traces)
+    pinned_traces.store(path, new.models, traces)
     write_baseline(with_remarks(new, old), path)
-    pins.remove_unused(path, old.models, new.models)
+    pinned_traces.remove_unused(path, old.models, new.models)

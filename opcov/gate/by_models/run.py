@@ -8,7 +8,7 @@ from opcov.errors import OpcovError, some
 from opcov.formats.baseline import Baseline
 from opcov.gate.by_models.expected import Expectations, paired
 from opcov.gate.by_models.models import Models, Side
-from opcov.gate.conclusion import conclude
+from opcov.gate.group_findings import conclude
 from opcov.gate.policy import RIGHT, Change, Comparison
 from opcov.gate.result import Gap, GateResult, Tested
 from opcov.records.gate import OverflowJob

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opcov.cache.programs import programs_folder
+from opcov.cache.compiled_programs import programs_folder
 from opcov.errors import OpcovError
 from opcov.formats.files import scratch_folder
 from opcov.runtime.sandbox import landlock, launcher, working_copy
-from opcov.tracers.programs.refusals import LANDLOCK, OVERLAY, VARIABLE
+from opcov.tracers.programs.sandbox_limits import LANDLOCK, OVERLAY, VARIABLE
 
 _WAY_OUT = "Record the steps with `opcov.record()`, or give `opcov check` the model."
 

@@ -13,7 +13,7 @@ from opcov.calls import operations
 from opcov.calls.arguments import REFUSALS, tensors_in
 from opcov.calls.execute import run_on_cpu
 from opcov.records.cases import Call
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 from opcov.worker.judge.reference import Reference
 from opcov.worker.trial import Result, Trial, is_inexact
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from opcov.backends.descriptors import describe
+from opcov.backends.registry import describe
 from opcov.errors import one_line
 from opcov.records.backends import BackendInfo, Settings
-from opcov.records.gate import ExamineJob, Line, On, SampleJob, Started, StartJob, VaryJob
+from opcov.records.gate import ExamineJob, Line, OnBuild, SampleJob, Started, StartJob, VaryJob
 from opcov.records.guidance import ExplainJob
 from opcov.worker.gate.coverage import watching
 from opcov.worker.jobs import Checker
@@ -40,7 +40,7 @@ class Builds:
         torch.set_num_threads(1)
         warnings.simplefilter("ignore")
 
-    def run(self, order: On, notify: Callable[[Any], None]) -> Any:
+    def run(self, order: OnBuild, notify: Callable[[Any], None]) -> Any:
         """With no job, the answer is how the build describes itself, or why it does not start."""
         if time.time() > order.deadline:
             return None

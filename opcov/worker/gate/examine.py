@@ -8,11 +8,12 @@ import torch
 
 from opcov.calls.arguments import Unsupported, short_name, tensors_in
 from opcov.records.cases import Case
-from opcov.records.gate import ExamineJob, OverflowJob, Seen, SettingJob
+from opcov.records.gate import Examination, ExamineJob, OverflowJob, SettingJob
 from opcov.records.jobs import BUDGET, Code, Survey
 from opcov.records.verdicts import Verdict
 from opcov.worker.backend import Backend
-from opcov.worker.gate import host
+from opcov.worker.cache_key import survey
+from opcov.worker.gate import pytorch_trap
 from opcov.worker.gate.coverage import spans_in, watching
 from opcov.worker.judge.assess import Uncheckable, reference_for
 from opcov.worker.judge.differentiation import gradient_trial
@@ -20,7 +21,6 @@ from opcov.worker.judge.reference import Reference
 from opcov.worker.judge.structure import unequal
 from opcov.worker.judge.tolerance import as_real
 from opcov.worker.judge.verdicts import check_case, check_without_blame, convert_ahead
-from opcov.worker.survey import survey
 from opcov.worker.trial import Trial, is_inexact
 
 # The relative error at which the CPU has lost a result to an overflow on the way.
@@ -32,7 +32,7 @@ def run_setting(backend: Backend, job: SettingJob) -> Survey | None:
     return survey(adapter, Code("", "") if job.has_folder else adapter.code())
 
 
-def run_examine(backend: Backend, job: ExamineJob) -> Seen:
+def run_examine(backend: Backend, job: ExamineJob) -> Examination:
     adapter, case = backend.adapter, job.case
     adapter.take_lookups()
     if job.watched and backend.converts(case.call):
@@ -46,9 +46,9 @@ def run_examine(backend: Backend, job: ExamineJob) -> Seen:
         if job.how == "trace":
             seen = _traced(backend, case)
         elif job.how == "blame" or is_large:
-            seen = Seen(verdict=check_case(backend, case, full_size=case.probe is not None))
+            seen = Examination(verdict=check_case(backend, case, full_size=case.probe is not None))
         else:
-            seen = Seen(verdict=check_without_blame(backend, case, job.how == "run"))
+            seen = Examination(verdict=check_without_blame(backend, case, job.how == "run"))
     for function in adapter.take_scripted():
         executed |= spans_in(function, job.root or root_of(backend), job.watched)
     is_shown = adapter.shows_lookups and not (job.how == "trace" and backend.converts(case.call))
@@ -57,7 +57,7 @@ def run_examine(backend: Backend, job: ExamineJob) -> Seen:
         seen = replace(seen, overflows=overflows(case))
     elif seen.verdict and seen.verdict.outcome == "ok" and case.call.autocast and case.probe:
         seen = replace(seen, verdict=_by_autocast_policy(backend, case, seen.verdict))
-    elif seen.verdict and seen.verdict.outcome == "ok" and host.asks_pytorch(backend, case):
+    elif seen.verdict and seen.verdict.outcome == "ok" and pytorch_trap.asks_pytorch(backend, case):
         seen = replace(seen, host="pytorch")
     return replace(seen, asked=asked, executed=tuple(sorted(executed)))
 
@@ -117,20 +117,20 @@ def _is_huge(trial: Trial) -> bool:
     return any((t.isfinite() & (t * t).isinf()).any() for t in floats)
 
 
-def _traced(backend: Backend, case: Case) -> Seen:
+def _traced(backend: Backend, case: Case) -> Examination:
     # What a view shares with its base is no part of a program.
     if case.reader is not None or case.unchecked is not None or backend.converts(case.call):
-        return Seen()
+        return Examination()
     with backend.adapter.observing() as evidence:
         try:
             trial = Trial.of(case)
             program = backend.program(gradient_trial(trial) if trial.call.wrt else trial)
         except Exception as error:
             # It is run instead, which shows any other fault.
-            if not backend.adapter.needs_host(error) or host.is_needed(case):
-                return Seen()
-            return Seen(host="host", host_op=getattr(evidence.raised_in, "op", None))
-    return Seen(program, host="host" if program and not program.digest else None)
+            if not backend.adapter.needs_host(error) or pytorch_trap.is_needed(case):
+                return Examination()
+            return Examination(host="host", host_op=getattr(evidence.raised_in, "op", None))
+    return Examination(program, host="host" if program and not program.digest else None)
 
 
 def _by_autocast_policy(backend: Backend, case: Case, verdict: Verdict) -> Verdict:

@@ -8,13 +8,13 @@ import torch
 from opcov.errors import one_line
 from opcov.records.cases import Case
 from opcov.records.gate import IndexJob, InventJob, SampleJob, ShrinkJob
-from opcov.records.names import without_overload
-from opcov.records.stems import stem
+from opcov.records.op_names import without_overload
+from opcov.records.op_stems import stem
 from opcov.tracers.loading import opinfo
-from opcov.worker.explain.probes import making, valid_case
-from opcov.worker.gate import respelling
-from opcov.worker.judge.reduction import reduced
+from opcov.worker.gate import direct_calls
+from opcov.worker.judge.size_reduction import reduced
 from opcov.worker.trial import Trial
+from opcov.worker.vary.cases import making, valid_case
 
 # Elements above which a model's call is made smaller. Many then come to the same small call.
 _SMALL = 1 << 14
@@ -39,15 +39,15 @@ def run_samples(job: SampleJob) -> Iterable[Case]:
         found.append(use.case)
         for key in job.keys if is_related or "backward" in "".join(job.keys) else ():
             if use.case.unchecked is None:
-                found += _cases(respelling.respelled(Trial.of(use.case), key))
+                found += _cases(direct_calls.respelled(Trial.of(use.case), key))
     return {case.id: case for case in found}.values()
 
 
 @making
 def run_invent(job: InventJob) -> Iterable[Case]:
     torch.manual_seed(0)
-    ops = dict.fromkeys(op for key in job.keys for op in respelling.overloads(key))
-    cases = _cases(trial for op in ops for trial in respelling.invented(op))
+    ops = dict.fromkeys(op for key in job.keys for op in direct_calls.overloads(key))
+    cases = _cases(trial for op in ops for trial in direct_calls.invented(op))
     # A backend may catch an overload before it looks in its table, and let the packet through.
     for case in cases[:1]:
         if (packet := without_overload(case.call.op)) in job.keys:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from opcov.backends.converted_calls import Snippet
+from opcov.calls.aten_names import label
+from opcov.calls.dispatch_log import storage_of
 from opcov.calls.execute import copy_call, run_on_cpu
-from opcov.calls.labels import label
-from opcov.calls.oplog import storage_of
 from opcov.errors import one_line
 from opcov.records.cases import Call, Case
 from opcov.records.verdicts import Cause, Lowering, Verdict

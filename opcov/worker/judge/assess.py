@@ -12,7 +12,7 @@ from opcov.errors import one_line
 from opcov.records.op_groups import NORMALIZATIONS, STRUCTURED
 from opcov.records.verdicts import AT_HIGHEST, FAILURES, Outcome
 from opcov.worker.backend import Attempt, Backend
-from opcov.worker.judge import canonical, differentiation, rules, structure
+from opcov.worker.judge import differentiation, equivalent_outputs, rules, structure
 from opcov.worker.judge.comparison import Judgement, judge, judge_values
 from opcov.worker.judge.distribution import distribution_problem
 from opcov.worker.judge.reference import Reference, Values, default_dtype
@@ -299,7 +299,9 @@ def _is_finite(values: Values) -> bool:
 
 def _assess_distribution(backend: Backend, first: Assessment) -> Assessment:
     reference = first.reference
-    if any(dispatch.family in canonical.FACTORISATIONS for dispatch in reference.dispatches):
+    if any(
+        dispatch.family in equivalent_outputs.FACTORISATIONS for dispatch in reference.dispatches
+    ):
         return replace(first, outcome="unchecked", detail="a random result whose signs are free")
 
     def draw(seed: int) -> Values:

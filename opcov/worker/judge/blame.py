@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_map_only
 from opcov.backends import lowering_library
 from opcov.backends.base import Evidence, InnerCall
 from opcov.backends.converted_calls import Snippet
-from opcov.calls import labels, operations
+from opcov.calls import aten_names, operations
 from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
 from opcov.records.cases import Call
-from opcov.records.names import without_overload
 from opcov.records.op_groups import TAKES_CPU_TENSORS, TAKES_LENGTHS
+from opcov.records.op_names import without_overload
 from opcov.records.verdicts import NARROWING, Cause, Lowering
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess
@@ -185,7 +185,7 @@ def piece_behind_view(backend: Backend, failure: Assessment) -> Lowering:
             return method
     if evidence.raised_in_view:
         # Every call that reads such a view meets this.
-        return replace(evidence.raised_in_view, op=labels.label(trial.views[-1].op))
+        return replace(evidence.raised_in_view, op=aten_names.label(trial.views[-1].op))
     return own
 
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from opcov.worker.judge import own_scale, structure, tolerance
-from opcov.worker.judge.canonical import Invalid
+from opcov.worker.judge import elementwise_error, structure, tolerance
+from opcov.worker.judge.equivalent_outputs import Invalid
 from opcov.worker.judge.reference import Reference
 from opcov.worker.judge.rules import LEAST_FLOOR
 from opcov.worker.judge.tolerance import as_real
@@ -139,7 +139,7 @@ def _compare(
         judgement.kind, judgement.error = "rounding", float((error / scale).nan_to_num(0).max())
         judgement.problem = _describe(name, truth, backend, shares > 1, shares)
     elif reference.trial.own_scale and has_exact and not (narrowed or step or reference.rule.form):
-        shares = own_scale.shares(reference, name, error, dtype)
+        shares = elementwise_error.shares(reference, name, error, dtype)
         if shares.max() > 1:
             judgement.kind, judgement.margin = "rounding", float(shares.max())
             judgement.error = float((error / size)[shares > 1].max())

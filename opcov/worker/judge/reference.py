@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from opcov.calls.aten_names import label
+from opcov.calls.dispatch_log import UNINITIALISED, OpLog, storage_of
 from opcov.calls.execute import run_on_cpu
-from opcov.calls.labels import label
-from opcov.calls.oplog import UNINITIALISED, OpLog, storage_of
-from opcov.worker.judge import canonical, rules
-from opcov.worker.judge.repeated_indices import Contest, contest_in
+from opcov.worker.judge import equivalent_outputs, rules
+from opcov.worker.judge.repeated_indices import RepeatedWrites, repeated_writes_in
 from opcov.worker.trial import HALVES, TO_DOUBLE, Result, Trial, densified, is_inexact
 
 Values = dict[str, torch.Tensor]
@@ -33,7 +33,7 @@ class Reference:
         self.rule = (
             rules.GRADIENT if call.vjp and not drew else rules.rule_for(log.dispatches, drew)
         )
-        if trial.same_choice and any(d.family in canonical.STEADY for d in log.dispatches):
+        if trial.same_choice and any(d.family in equivalent_outputs.STEADY for d in log.dispatches):
             self.rule = replace(self.rule, form=None)
         self.label = label(call.op, log.dispatches)
 
@@ -84,17 +84,19 @@ class Reference:
             found = {name: value.masked_fill(self.undefined, 0) for name, value in found.items()}
         for slot, name in self.written.items():
             found[f"argument {name} afterwards"] = result.arguments[slot]
-        if self._contest and result is not self.result:
+        if self._repeated_writes and result is not self.result:
             found = {
-                name: self._contest.settled(self.expected.get(name, value), value)
+                name: self._repeated_writes.settled(self.expected.get(name, value), value)
                 for name, value in found.items()
             }
         return found
 
     @cached_property
-    def _contest(self) -> Contest | None:
+    def _repeated_writes(self) -> RepeatedWrites | None:
         return (
-            None if self.trial.call.vjp or self.trial.same_choice else contest_in(self.dispatches)
+            None
+            if self.trial.call.vjp or self.trial.same_choice
+            else repeated_writes_in(self.dispatches)
         )
 
     @cached_property
@@ -137,7 +139,7 @@ class Reference:
     @property
     def has_free_choice(self) -> bool:
         """Whether the model reads something of which there is more than one right version."""
-        if self._contest:
+        if self._repeated_writes:
             return True
         if self.rule.form is not None:
             return list(self.expected) != ["values"]

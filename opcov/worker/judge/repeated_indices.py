@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from opcov.calls.oplog import Dispatch
+from opcov.calls.dispatch_log import Dispatch
 
 
 @dataclass(frozen=True)
-class Contest:
+class RepeatedWrites:
     """For each value that competes with another: where in the written storage it goes."""
 
     places: torch.Tensor
@@ -27,7 +27,7 @@ class Contest:
         return flat.view(found.shape)
 
 
-def contest_in(dispatches: Sequence[Dispatch]) -> Contest | None:
+def repeated_writes_in(dispatches: Sequence[Dispatch]) -> RepeatedWrites | None:
     writes = [found for each in dispatches if (found := _written(each))]
     if len(writes) != 1:
         return None
@@ -35,8 +35,8 @@ def contest_in(dispatches: Sequence[Dispatch]) -> Contest | None:
     places, order = places.sort()
     values = values[order]
     rivals = places[1:][(places[1:] == places[:-1]) & (values[1:] != values[:-1])]
-    is_contested = torch.isin(places, rivals)
-    return Contest(places[is_contested], values[is_contested]) if len(rivals) else None
+    is_repeated = torch.isin(places, rivals)
+    return RepeatedWrites(places[is_repeated], values[is_repeated]) if len(rivals) else None
 
 
 def _written(dispatch: Dispatch) -> tuple[torch.Tensor, torch.Tensor] | None:

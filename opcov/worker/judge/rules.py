@@ -10,8 +10,8 @@ from typing import Literal
 
 import torch
 
-from opcov.calls.oplog import UNINITIALISED, Dispatch
-from opcov.worker.judge import canonical
+from opcov.calls.dispatch_log import UNINITIALISED, Dispatch
+from opcov.worker.judge import equivalent_outputs
 
 Comparison = Literal["structure", "distribution", "exact", "elementwise", "sum", "normwise"]
 
@@ -100,7 +100,7 @@ class Rule:
     comparison: Comparison
     why: str
     # Turns outputs that may rightly differ into ones that may not.
-    form: canonical.Form | None = None
+    form: equivalent_outputs.Form | None = None
     # The tolerance's floor, in rounding steps of the result's dtype. Half floats, which are
     # accumulated in float32, always get the least.
     floor: int = LEAST_FLOOR
@@ -115,17 +115,17 @@ RULES = (
     Rule("movement", lambda d: not working(d), "exact", "moving or picking values rounds nothing"),
     Rule(
         "ties",
-        _is_single(canonical.SELECTIONS),
+        _is_single(equivalent_outputs.SELECTIONS),
         "exact",
         "among equal values, any index is right",
-        canonical.selected_values,
+        equivalent_outputs.selected_values,
     ),
     Rule(
         "factorisation",
-        _is_single(canonical.FACTORISATIONS),
+        _is_single(equivalent_outputs.FACTORISATIONS),
         "normwise",
         "signs, phases and bases of equal eigenvalues are free, but their products are not",
-        canonical.invariants,
+        equivalent_outputs.invariants,
         floor=32,
     ),
     Rule(
@@ -133,7 +133,7 @@ RULES = (
         _is_single(_names("_grouped_mm")),
         "normwise",
         "rows that are in no group may hold anything",
-        canonical.grouped_rows,
+        equivalent_outputs.grouped_rows,
     ),
     Rule("sum", _is_sum, "sum", "terms may be added in any order, and may cancel", floor=32),
     Rule("pointwise", _is_pointwise, "elementwise", "one large element must not excuse the rest"),

@@ -15,11 +15,11 @@ import torch
 
 from opcov.backends.base import Evidence
 from opcov.calls.arguments import tensors_in
-from opcov.calls.labels import label
+from opcov.calls.aten_names import label
 from opcov.records.cases import Case
 from opcov.records.verdicts import Slowness, Verdict
 from opcov.worker.backend import Backend
-from opcov.worker.judge import reduction
+from opcov.worker.judge import size_reduction
 from opcov.worker.judge.blame import as_trial, inner_calls
 from opcov.worker.trial import Trial
 
@@ -43,7 +43,7 @@ def slowness_of(backend: Backend, case: Case, verdict: Verdict) -> tuple[Slownes
     if key not in _known:
         _known[key] = ()
         with contextlib.suppress(Exception):
-            trial = Trial.of(reduction.reduced(case) or case).without_views()
+            trial = Trial.of(size_reduction.reduced(case) or case).without_views()
             _known[key] = tuple(_blamed(backend, trial))
     return _known[key]
 

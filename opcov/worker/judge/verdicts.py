@@ -14,7 +14,7 @@ from opcov.records.jobs import BUDGET, CaseJob, Stage
 from opcov.records.redaction import redacted
 from opcov.records.verdicts import FAILURES, OTHER_WIDTH, Cause, Outcome, State, Verdict
 from opcov.worker.backend import Backend
-from opcov.worker.judge import reduction
+from opcov.worker.judge import size_reduction
 from opcov.worker.judge.aliasing import check_aliasing
 from opcov.worker.judge.assess import Assessment, Uncheckable, assess, reference_for
 from opcov.worker.judge.blame import (
@@ -59,10 +59,10 @@ def convert_ahead(backend: Backend, cases: Sequence[Case], full_size: bool = Fal
 def _snippet(case: Case, full_size: bool) -> Snippet | None:
     """What checking the case will try first. None leaves it, and any error, to that check."""
     try:
-        is_large = case.unchecked is None and reduction.size_of(case) > BUDGET
+        is_large = case.unchecked is None and size_reduction.size_of(case) > BUDGET
         if case.unchecked or (is_large and full_size):
             return None
-        trial = Trial.of(case := (is_large and reduction.reduced(case)) or case)
+        trial = Trial.of(case := (is_large and size_reduction.reduced(case)) or case)
         return Snippet(trial.tensors, trial.views, trial.call, case.later_views)
     except Exception:
         return None
@@ -95,8 +95,8 @@ def check_case(
     if case.unchecked is not None:
         return Verdict("unchecked", case.unchecked)
     try:
-        size = 0 if full_size else reduction.size_of(case)
-        if size > budget and (smaller := reduction.reduced(case)):
+        size = 0 if full_size else size_reduction.size_of(case)
+        if size > budget and (smaller := size_reduction.reduced(case)):
             verdict = _check(backend, smaller, after_crash)
             is_settled = verdict.outcome in ("ok", "fallback", "missing") or verdict.state == before
             if is_settled or size > _CONFIRMED_UP_TO:
@@ -113,7 +113,7 @@ def check_without_blame(backend: Backend, case: Case, draws: bool) -> Verdict:
         return check_case(backend, case)
     try:
         is_large = sum(math.prod(spec.shape) for spec in case.tensors) > BUDGET
-        trial = Trial.of((is_large and reduction.reduced(case)) or case)
+        trial = Trial.of((is_large and size_reduction.reduced(case)) or case)
         found = assess(backend, trial, draws)
         if trial.call.wrt and found.outcome not in (*FAILURES, "unchecked"):
             backward = assess(backend, gradient_trial(trial))

@@ -17,22 +17,22 @@ import torch
 import torch.utils.checkpoint
 
 from opcov.backends.routes import Route
+from opcov.calls.aten_names import label
+from opcov.calls.call_keys import op_of
 from opcov.calls.graph import Graph
-from opcov.calls.labels import label
 from opcov.calls.operations import GET_ITEM
-from opcov.calls.signatures import op_of
-from opcov.records.names import base_name, without_overload
+from opcov.records.op_names import base_name, without_overload
 from opcov.records.traces import Site
 from opcov.records.verdicts import Cause, Finding
-from opcov.tracers.recording.sites import frames_of, source_line
+from opcov.tracers.recording.call_sites import frames_of, source_line
 from opcov.worker.judge.blame import NARROWING_ADVICE
 from opcov.worker.model.findings import Place, in_program, in_subgraph, place_of
-from opcov.worker.model.repairs import both, repairs_of
-from opcov.worker.model.running import Twist
+from opcov.worker.model.module_repairs import both, repairs_of
+from opcov.worker.model.result_keys import Key
+from opcov.worker.model.route_comparison import Growth, Report, Trials, changes
+from opcov.worker.model.running import RunVariant
 from opcov.worker.model.script.session import refuse_stale_optimizer
 from opcov.worker.model.subject import Live
-from opcov.worker.model.trials import Growth, Report, Trials, changes
-from opcov.worker.model.values import Key
 
 _CHECKPOINT = "Use the backend's own checkpoint function, or turn checkpointing off."
 _AUTOGRAD = "Take gradients in the backend's own way: it does not serve this use of autograd."
@@ -89,10 +89,12 @@ class Advisor:
             return self._blame("a value that JAX cannot carry", self._site(report), report, advice)
         return []
 
-    def findings(self, report: Report, twist: Twist, growth: Growth | None) -> Iterator[Finding]:
+    def findings(
+        self, report: Report, variant: RunVariant, growth: Growth | None
+    ) -> Iterator[Finding]:
         """A suspicion about moving the module is tested, by making the change and running again."""
         for repair in repairs_of(self._module, self._routes.device):
-            repaired = replace(twist, repair=both(twist.repair, repair.edit))
+            repaired = replace(variant, repair=both(variant.repair, repair.edit))
             again = self._trials.run(self._route, repaired)
             if again.grade != "right" and (again.error or _wrong(again) >= _wrong(report)):
                 continue
@@ -100,17 +102,17 @@ class Advisor:
             yield from self._blame(repair.name, line, report, repair.advice)
             if again.grade != "wrong":
                 return
-            report, twist, growth = again, repaired, self._trials.growth(self._route, again)
+            report, variant, growth = again, repaired, self._trials.growth(self._route, again)
         if report.error:
-            yield from self._by_narrowing(report, twist) or self._of_error(report, report.error)
+            yield from self._by_narrowing(report, variant) or self._of_error(report, report.error)
         else:
-            yield from self._of_values(report, twist, growth)
+            yield from self._of_values(report, variant, growth)
 
-    def _by_narrowing(self, report: Report, twist: Twist) -> list[Finding]:
+    def _by_narrowing(self, report: Report, variant: RunVariant) -> list[Finding]:
         if not self._routes.adapter.narrows:
             return []
         with self._routes.adapter.widened():
-            is_cured = self._trials.run(self._route, twist).grade == "right"
+            is_cured = self._trials.run(self._route, variant).grade == "right"
         return self._blame("64-bit types", self._site(report), report, NARROWING_ADVICE) * is_cured
 
     def _of_error(self, report: Report, error: BaseException) -> list[Finding]:
@@ -151,21 +153,23 @@ class Advisor:
         }
         return source_line([frame], self._runner.foreign).rpartition(":")[0] in files - {""}
 
-    def _of_values(self, report: Report, twist: Twist, growth: Growth | None) -> list[Finding]:
+    def _of_values(
+        self, report: Report, variant: RunVariant, growth: Growth | None
+    ) -> list[Finding]:
         keys, route = [each.key for each in report.differences], self._route
         is_backward = all(key.role == "gradient" for key in keys)
         if is_backward and (found := self._custom_gradient(report)):
             return found
         if route.watching != "calls" and not self._runs_eagerly():
             # Nothing can be watched inside torch.compile, and it is not what goes wrong.
-            route, report = self._routes.eager, self._trials.run(self._routes.eager, twist)
+            route, report = self._routes.eager, self._trials.run(self._routes.eager, variant)
             growth = None if report.error else self._trials.growth(route, report)
         is_watched = route.watching == "calls"
         return (
             (self._on_another_branch(report, growth) if growth and is_watched else [])
             or self._of_state(route, report, [key.name for key in keys if key.role == "state"])
             or (self._of_tracing(report, keys) if self._runner.mode.compiles and is_watched else [])
-            or self._by_narrowing(report, twist)
+            or self._by_narrowing(report, variant)
             or self._in_context(route, report, growth)
         )
 
@@ -220,7 +224,7 @@ class Advisor:
         return in_subgraph([(name, Site(layer))], report, route.name, context, name)
 
     def _runs_eagerly(self) -> bool:
-        return self._trials.run(self._routes.eager, Twist()).grade != "wrong"
+        return self._trials.run(self._routes.eager, RunVariant()).grade != "wrong"
 
     def _touching(self, name: str) -> list[Place]:
         """The calls that make, read or write a weight or a buffer. Writes come last."""

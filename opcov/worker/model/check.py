@@ -11,7 +11,7 @@ from opcov.calls.arguments import Unsupported
 from opcov.calls.graph import Graph
 from opcov.errors import one_line
 from opcov.records.modes import Mode
-from opcov.records.names import base_name
+from opcov.records.op_names import base_name
 from opcov.records.traces import Site
 from opcov.records.verdicts import (
     Excuse,
@@ -19,22 +19,22 @@ from opcov.records.verdicts import (
     RouteResult,
     WholeModel,
 )
-from opcov.records.wholes import Blueprint, GraphJob
-from opcov.tracers.recording.sites import frames_of, source_line
+from opcov.records.whole_model_jobs import GraphJob, ModelSource
+from opcov.tracers.recording.call_sites import frames_of, source_line
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
 from opcov.worker.judge.blame import as_trial
 from opcov.worker.judge.verdicts import check_trial
+from opcov.worker.model.call_interception import Log, Steering
 from opcov.worker.model.findings import in_subgraph, place_of
+from opcov.worker.model.harmless_faults import harmless_cases
 from opcov.worker.model.hazards import hazards_of
-from opcov.worker.model.latent import harmless_cases
-from opcov.worker.model.locating import Locator
+from opcov.worker.model.locate_fault import Locator
 from opcov.worker.model.lockstep import LockStep
 from opcov.worker.model.replay import Replay, lost_write
-from opcov.worker.model.running import Runner, Twist
+from opcov.worker.model.route_comparison import MOVES, RESULTS, Report, Trials
+from opcov.worker.model.running import Runner, RunVariant
 from opcov.worker.model.subject import BrokenRoute, Live, LiveModel, Subject, Unavailable
-from opcov.worker.model.trials import MOVES, RESULTS, Report, Trials
-from opcov.worker.model.watching import Log, Steering
 
 BEHIND = "a blocker could not be stepped around, so nothing is known of what lies behind it"
 # For a job with no model to build, and so with no time set for that.
@@ -95,7 +95,7 @@ class ModelCheck:
         known = self._failing.keys() - excused.keys()
         first = plain or (Report("wrong", "a call of it fails") if known else rest)
         # An argument of a call that is avoided may be unreadable, as a faulty view is.
-        is_stuck = rest.error and rest.log.raised_in in rest.twist.steering.avoided
+        is_stuck = rest.error and rest.log.raised_in in rest.variant.steering.avoided
         if (rest.grade == "undecided" or is_stuck) and known and self._live:
             return self._behind_blockers(first, rest, excused)
         if rest.grade != "wrong":
@@ -107,7 +107,7 @@ class ModelCheck:
         for route in self._others:
             try:
                 if self._live_trials:
-                    yield self._result(route, self._live_trials.run(route, Twist()))
+                    yield self._result(route, self._live_trials.run(route, RunVariant()))
             except Unavailable as why:
                 yield RouteResult(route.name, "not_run", str(why))
 
@@ -145,7 +145,7 @@ class ModelCheck:
         whole = self._whole(first, rest, excused, tuple(unplaced))
         self._settle(whole)
         # The calls of a program are not those of its one live module, and are replayed apart.
-        is_part = isinstance(job.blueprint, Blueprint) and job.blueprint.is_part
+        is_part = isinstance(job.model_source, ModelSource) and job.model_source.is_part
         is_part = is_part and isinstance(self._live, LiveModel)
         graph = Graph() if is_part else self._graph
         replay = functools.partial(self._replay, avoided=(), route=route)
@@ -163,7 +163,7 @@ class ModelCheck:
             avoided = self._steps_of(self._failing) | self._unchecked_steps()
             avoided |= {i for i, s in enumerate(self._graph.steps) if s.case in self._job.loud}
             trials, _ = self._replay(self._graph, avoided, self._route)
-            if trials.run(self._route, Twist()).grade == "right":
+            if trials.run(self._route, RunVariant()).grade == "right":
                 return replace(whole, result="passed", reason=None)
         return whole
 
@@ -181,7 +181,7 @@ class ModelCheck:
             tries.append(True)
         # Such a route is steered without its compiler, so the difference must show there too.
         if tries and self._live_trials and self._route.watching != "calls" and not avoided:
-            tries *= self._live_trials.run(self._routes.eager, Twist()).grade == "wrong"
+            tries *= self._live_trials.run(self._routes.eager, RunVariant()).grade == "wrong"
         trials = self._trials
         for nudged in tries:
             if (again := self._attempt(avoided | free, nudged)).grade == "right":
@@ -195,11 +195,11 @@ class ModelCheck:
         if (
             earlier
             and self._live
-            and self._steering(steps).avoided == earlier.twist.steering.avoided
+            and self._steering(steps).avoided == earlier.variant.steering.avoided
         ):
             return earlier
         report = self._attempt(steps)
-        is_unmet = report.log.finished and report.twist.steering.avoided.isdisjoint(
+        is_unmet = report.log.finished and report.variant.steering.avoided.isdisjoint(
             report.log.sites
         )
         return earlier if earlier and self._live and is_unmet else report
@@ -207,14 +207,14 @@ class ModelCheck:
     def _attempt(self, avoided: Collection[int], nudged: bool = False) -> Report:
         route = self._route
         if self._live_trials:
-            twist = Twist(self._steering(avoided), nudged=nudged)
+            variant = RunVariant(self._steering(avoided), nudged=nudged)
         else:
             avoided = {*avoided, *self._unchecked_steps()}
             self._trials, _ = self._replay(self._graph, avoided, route)
-            twist = Twist(nudged=nudged)
+            variant = RunVariant(nudged=nudged)
         assert self._trials is not None
-        report = self._trials.run(route, twist)
-        if report.error and twist == Twist():
+        report = self._trials.run(route, variant)
+        if report.error and variant == RunVariant():
             self._trials.runner.refuse_if_route_is_broken(route, report.error)
         return report
 
@@ -236,8 +236,8 @@ class ModelCheck:
         return self._routes.of(job.mode)
 
     def _trials_of(self, subject: Subject, mode: Mode) -> Trials:
-        blueprint = self._job.blueprint
-        seconds = blueprint.job.seconds if isinstance(blueprint, Blueprint) else _SECONDS
+        model_source = self._job.model_source
+        seconds = model_source.job.seconds if isinstance(model_source, ModelSource) else _SECONDS
         runner = Runner(self._backend, self._routes, subject, mode, seconds)
         kind = self.live_trials_class if subject.is_live else Trials
         return kind(runner, any(step.call.autocast for step in self._graph.steps))
@@ -300,7 +300,7 @@ class ModelCheck:
         findings: tuple[Finding, ...] = (),
     ) -> WholeModel:
         """`first` is how the model fares as it is, and `last` how it does behind its blockers."""
-        graph, steering = self._graph, last.twist.steering
+        graph, steering = self._graph, last.variant.steering
         made = {id(s) for index, s in enumerate(graph.steps) if self._is_made(last.log, index)}
         hazards = hazards_of(
             graph, self._mode, self._backend.adapter.is_lazy, lambda s: id(s) in made

@@ -14,7 +14,7 @@ import torch
 
 from opcov.calls.arguments import short_name
 from opcov.worker.judge.structure import NARROWED, unequal
-from opcov.worker.model.values import Key, Values, are_identical
+from opcov.worker.model.result_keys import Key, Values, are_identical
 from opcov.worker.trial import is_inexact
 
 Grade = Literal["right", "wrong", "undecided"]

@@ -18,26 +18,26 @@ from opcov.calls.exporting import Inputs, export_flat, flat_inputs, is_dynamic, 
 from opcov.calls.graph import Graph
 from opcov.errors import one_line
 from opcov.records.modes import Mode
-from opcov.records.names import without_overload
+from opcov.records.op_names import without_overload
 from opcov.records.traces import Site
 from opcov.records.verdicts import Cause, Excuse, Finding, Lowering, RouteResult, WholeModel
-from opcov.records.wholes import Blueprint, GraphJob
+from opcov.records.whole_model_jobs import GraphJob, ModelSource
 from opcov.worker.backend import Backend
 from opcov.worker.model.check import BEHIND
 from opcov.worker.model.findings import in_subgraph
-from opcov.worker.model.latent import harmless_cases
-from opcov.worker.model.layers import Taps
-from opcov.worker.model.running import Runner, Twist
+from opcov.worker.model.harmless_faults import harmless_cases
+from opcov.worker.model.layer_errors import Taps
+from opcov.worker.model.route_comparison import RESULTS, Report, Trials
+from opcov.worker.model.running import Runner, RunVariant
 from opcov.worker.model.subject import BrokenRoute, Fresh, LiveModel
-from opcov.worker.model.trials import RESULTS, Report, Trials
 
 # The calls with the user's own inputs. Only a second shows whether state is kept.
 _OWN = 2
 
 
 class ExportedModel(LiveModel):
-    def __init__(self, blueprint: Blueprint, mode: Mode) -> None:
-        super().__init__(blueprint, mode)
+    def __init__(self, model_source: ModelSource, mode: Mode) -> None:
+        super().__init__(model_source, mode)
         self._resized: list[Inputs] = []
         self._unused: ExportedProgram | None = None
         with self.fresh(1, Taps(frozenset(), frozenset(), None), None) as (module, (inputs,)):
@@ -80,12 +80,12 @@ class ConvertedCheck:
     """Raises Unavailable where the model cannot be built and run beside the converter."""
 
     def __init__(self, backend: Backend, graph: Graph, job: GraphJob, routes: Routes) -> None:
-        assert isinstance(job.blueprint, Blueprint)
+        assert isinstance(job.model_source, ModelSource)
         self._backend, self._graph, self._job = backend, graph, job
-        self._subject = ExportedModel(job.blueprint, job.mode)
+        self._subject = ExportedModel(job.model_source, job.mode)
         self._plain = routes.converted()
         self._route = replace(self._plain, bind=self._bind, convert=self._subject.exported)
-        runner = Runner(backend, routes, self._subject, job.mode, job.blueprint.job.seconds)
+        runner = Runner(backend, routes, self._subject, job.mode, job.model_source.job.seconds)
         self._trials = Trials(runner, any(step.call.autocast for step in graph.steps))
         # The shapes of the inputs of each call that was begun.
         self._given: list[list[list[int]]] = []
@@ -94,7 +94,7 @@ class ConvertedCheck:
         self, replayed: Callable[[], WholeModel], settle: Callable[[WholeModel], None]
     ) -> WholeModel:
         job, subject = self._job, self._subject
-        report = self._trials.run(self._route, Twist())
+        report = self._trials.run(self._route, RunVariant())
         route = RouteResult(self._route.name, RESULTS[report.grade], report.text or None)
         live = WholeModel(RESULTS[report.grade], evidence="live", routes=(route,))
         # A run that raises nothing has not met these.

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from opcov.calls.aten_names import label
 from opcov.calls.graph import Step
-from opcov.calls.labels import label
 from opcov.records.traces import Site
 from opcov.records.verdicts import Cause, Finding, Lowering, Outcome
-from opcov.worker.model.trials import Report
+from opcov.worker.model.route_comparison import Report
 
 # A call's name and where the model makes it.
 Place = tuple[str, Site]

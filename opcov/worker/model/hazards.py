@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from opcov.calls import operations
 from opcov.calls.graph import Graph, Step, lineage
 from opcov.records.modes import Mode
-from opcov.records.names import base_name
+from opcov.records.op_names import base_name
 from opcov.records.traces import Site
 from opcov.records.verdicts import Hazard
 

@@ -11,8 +11,8 @@ from opcov.backends.routes import Routes
 from opcov.calls.graph import Graph
 from opcov.records.redaction import redacted
 from opcov.records.verdicts import RouteResult, WholeModel
-from opcov.records.wholes import WHOLE_SCRIPT, Blueprint, GraphJob, Phase
-from opcov.tracers.recording.sites import explained
+from opcov.records.whole_model_jobs import WHOLE_SCRIPT, GraphJob, ModelSource, Phase
+from opcov.tracers.recording.call_sites import explained
 from opcov.worker.backend import Backend
 from opcov.worker.judge.assess import Uncheckable
 from opcov.worker.model.check import ModelCheck
@@ -62,7 +62,7 @@ def check_graph(
             lock_step.run()
         return WholeModel("inconclusive", findings=tuple(lock_step.findings))
     routes: Routes = pkgutil.resolve_name(backend.adapter.routes)(backend.adapter)
-    is_script = isinstance(job.blueprint, Blueprint) and job.blueprint.script
+    is_script = isinstance(job.model_source, ModelSource) and job.model_source.script
     if not is_script or job.mode.compiles:
         return _module_and_calls(backend, graph, job, routes, settle)
     try:
@@ -91,7 +91,7 @@ def _module_and_calls(
         whole = _replayed(backend, graph, job, routes, settle) if job.path else whole
         whole = whole.cut_short(str(why)) if isinstance(why, BrokenRoute) else whole
         return replace(whole, routes=tuple(skipped))
-    if not (isinstance(job.blueprint, Blueprint) and job.blueprint.is_part):
+    if not (isinstance(job.model_source, ModelSource) and job.model_source.is_part):
         return live
 
     def with_live(rest: WholeModel) -> WholeModel:
@@ -114,17 +114,17 @@ def _module_and_calls(
 def _live(
     backend: Backend, graph: Graph, job: GraphJob, routes: Routes, settle: Settle
 ) -> WholeModel:
-    if isinstance(job.blueprint, str):
-        raise Unavailable(job.blueprint)
+    if isinstance(job.model_source, str):
+        raise Unavailable(job.model_source)
     if not (routes.can_move or (job.mode.exports and backend.adapter.export_route)):
         raise Unavailable("the backend's adapter does not say how to move a module")
-    backend.notify(Phase(patience=job.blueprint.job.seconds))
+    backend.notify(Phase(patience=job.model_source.job.seconds))
     if job.mode.exports:
         if job.fatal:
             raise Unavailable("one of its calls takes the converter down")
         replayed = functools.partial(_replayed, backend, graph, job, routes, lambda _: None)
         return ConvertedCheck(backend, graph, job, routes).run(replayed, settle)
-    subject, is_part = LiveModel(job.blueprint, job.mode), job.blueprint.is_part
+    subject, is_part = LiveModel(job.model_source, job.mode), job.model_source.is_part
 
     def settle_part(whole: WholeModel) -> None:
         settle(replace(whole, excused=(), covers_gaps=False) if is_part else whole)
@@ -137,7 +137,7 @@ def _live(
 def _replayed(
     backend: Backend, graph: Graph, job: GraphJob, routes: Routes, settle: Settle
 ) -> WholeModel:
-    is_part = isinstance(job.blueprint, Blueprint) and job.blueprint.is_part
+    is_part = isinstance(job.model_source, ModelSource) and job.model_source.is_part
     if is_part or not graph.trained:
         # Several steps of training are not one function to compile or differentiate.
         compiles = job.mode.compiles and not is_part

@@ -15,7 +15,7 @@ from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import run_on_cpu, store
 from opcov.calls.graph import Graph, Step, lineage
 from opcov.records.jobs import Stage
-from opcov.records.names import base_name
+from opcov.records.op_names import base_name
 from opcov.records.verdicts import FAILURES, Cause, Finding, Lowering, Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.judge.aliasing import lost_write

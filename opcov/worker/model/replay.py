@@ -14,16 +14,16 @@ import torch
 
 from opcov.backends.routes import Route
 from opcov.calls.arguments import Devices, short_name, tensors_in
+from opcov.calls.dispatch_log import UNINITIALISED, OpLog
 from opcov.calls.execute import cpu_autocast, invoke, run_on_cpu, store
 from opcov.calls.exporting import Inputs
+from opcov.calls.fx_program import ProgramBuilder, is_expressible
 from opcov.calls.graph import Graph, Step, lineage
-from opcov.calls.oplog import UNINITIALISED, OpLog
-from opcov.calls.program import ProgramBuilder, is_expressible
 from opcov.records.cases import Call
 from opcov.records.modes import Mode
 from opcov.worker.backend import Backend
-from opcov.worker.model.choices import is_choice
-from opcov.worker.model.layers import Taps
+from opcov.worker.model.discontinuous_ops import is_choice
+from opcov.worker.model.layer_errors import Taps
 from opcov.worker.model.subject import Fresh, Subject
 
 Slots = dict[int, torch.Tensor]

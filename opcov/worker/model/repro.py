@@ -10,19 +10,18 @@ import numpy as np
 import torch
 
 from opcov.backends.base import Adapter
-from opcov.calls import operations
+from opcov.calls import operations, python_source
 from opcov.calls.arguments import Unsupported
 from opcov.calls.graph import Graph
-from opcov.calls.stand_ins import rough
+from opcov.calls.synthetic_values import rough
 from opcov.records.cases import Call
 from opcov.records.guidance import ReproJob
 from opcov.records.modes import Mode
 from opcov.records.verdicts import Repro
 from opcov.tracers.cases.anonymous import Anonymiser
 from opcov.worker.backend import Backend
-from opcov.worker.explain import source
-from opcov.worker.explain.converter_scripts import through_converter
-from opcov.worker.explain.repros import run_repro
+from opcov.worker.explain.run_repro import run_repro
+from opcov.worker.explain.write_converter_repro import through_converter
 from opcov.worker.model.replay import Program
 from opcov.worker.trial import is_inexact
 
@@ -65,7 +64,7 @@ def repro_of(
 
 def _exact(tensor: torch.Tensor) -> str:
     if tensor.numel() <= _MOST_SPELT:
-        return source.literal(tensor)
+        return python_source.literal(tensor)
     if tensor.nbytes > _MOST_BYTES:
         raise Unsupported("an input is too large to write out")
     content = tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
@@ -78,7 +77,7 @@ def _made_up(tensor: torch.Tensor) -> str:
     """Random values of roughly the same range."""
     shape, dtype = list(tensor.shape), tensor.dtype
     if not tensor.numel():
-        return source.literal(tensor)
+        return python_source.literal(tensor)
     if tensor.is_complex():
         return f"torch.randn({shape}, dtype={dtype})"
     values = tensor.double().nan_to_num(0, 0, 0).clamp(-1e4 if is_inexact(tensor) else None, 2**62)
@@ -152,7 +151,7 @@ def _script(
 def _statements(program: Program) -> Iterator[str]:
     taken, outputs = 0, list[str]()
     for line in program.lines:
-        name = source.variable(line.slot)
+        name = python_source.variable(line.slot)
         if line.kind == "take":
             yield f"{name} = " + (
                 f"input{taken}.clone()" if taken in program.host else f"given{taken}"
@@ -162,7 +161,7 @@ def _statements(program: Program) -> Iterator[str]:
             yield (
                 _assignment(line.call, line.flag)
                 if line.slot < 0
-                else f"{name} = {source.expression(line.call)}"
+                else f"{name} = {python_source.expression(line.call)}"
             )
         elif line.kind == "give" and line.flag:
             outputs.append(f"kept{len(outputs)}")
@@ -173,9 +172,11 @@ def _statements(program: Program) -> Iterator[str]:
 
 
 def _assignment(call: Call, is_sequence: bool) -> str:
-    names = ", ".join("_" if slot is None else source.variable(slot) for slot in call.outputs)
+    names = ", ".join(
+        "_" if slot is None else python_source.variable(slot) for slot in call.outputs
+    )
     unpack = "," * (is_sequence and len(call.outputs) == 1)
-    return f"{names}{unpack} = " * bool(names) + source.expression(call)
+    return f"{names}{unpack} = " * bool(names) + python_source.expression(call)
 
 
 def _gradient_steps(gradient: str, wrt: tuple[int, ...]) -> list[str]:

@@ -15,20 +15,27 @@ from torch.nn.utils.rnn import PackedSequence
 from opcov.backends.routes import Caller, Harness, Route, Routes, by_backward, by_call
 from opcov.calls import gradients
 from opcov.calls.exporting import Inputs
-from opcov.calls.memory import trim_heap
-from opcov.calls.nesting import reachable_tensors, with_tensors
+from opcov.calls.heap_trimming import trim_heap
+from opcov.calls.nested_tensors import reachable_tensors, with_tensors
 from opcov.errors import one_line
 from opcov.records.modes import Mode
-from opcov.records.wholes import Phase
+from opcov.records.whole_model_jobs import Phase
 from opcov.tracers.loading.loaders import seed_everything
 from opcov.tracers.recording.training import NO_GRADIENT
 from opcov.worker.backend import Backend
 from opcov.worker.judge.reference import as_tensor
-from opcov.worker.model.layers import Taps
-from opcov.worker.model.rounding import Rounding
+from opcov.worker.model.call_interception import (
+    BackendWatcher,
+    Cues,
+    Device,
+    Log,
+    Steering,
+    Watcher,
+)
+from opcov.worker.model.layer_errors import Taps
+from opcov.worker.model.result_keys import Key, Values, are_identical, state_of
+from opcov.worker.model.rounding_noise import Rounding
 from opcov.worker.model.subject import BrokenRoute, Edit, Subject, Unavailable
-from opcov.worker.model.values import Key, Values, are_identical, state_of
-from opcov.worker.model.watching import BackendWatcher, Cues, Device, Log, Steering, Watcher
 from opcov.worker.trial import densified
 
 K = TypeVar("K")
@@ -37,7 +44,7 @@ _NUDGE = 1e-2
 
 
 @dataclass(frozen=True)
-class Twist:
+class RunVariant:
     """How a trial departs from what a user would do."""
 
     steering: Steering = field(default_factory=Steering)
@@ -90,7 +97,7 @@ class Runner:
 
     def on_cpu(
         self,
-        twist: Twist,
+        variant: RunVariant,
         runs: int,
         cues: Cues | None = None,
         followed: Values | None = None,
@@ -98,9 +105,9 @@ class Runner:
     ) -> Observed:
         """`noise` other than 0 rounds otherwise, and draws otherwise where there is no cue."""
         self._backend.notify(Phase(patience=self._seconds))
-        is_first = twist == Twist() and not noise
-        taps = Taps(None if is_first else twist.layers, twist.calls, followed)
-        watcher = Watcher(twist.steering, cues, taps, self.foreign, self.mode.differentiates)
+        is_first = variant == RunVariant() and not noise
+        taps = Taps(None if is_first else variant.layers, variant.calls, followed)
+        watcher = Watcher(variant.steering, cues, taps, self.foreign, self.mode.differentiates)
         observed = Observed(
             watcher.log, watcher.cues, layer_sizes=taps.sizes, layer_dtypes=taps.dtypes
         )
@@ -108,7 +115,7 @@ class Runner:
         bind = by_backward if differentiates else by_call
         self.subject.attend(watcher, self.own_methods)
         with (
-            self._fresh(twist, runs, taps, None) as (module, inputs),
+            self._fresh(variant, runs, taps, None) as (module, inputs),
             contextlib.ExitStack() as stack,
         ):
             before = _snapshot(module) if is_first else None
@@ -125,20 +132,20 @@ class Runner:
                 observed.changed = _changed(before, module)
         return observed
 
-    def on_backend(self, route: Route, twist: Twist, runs: int, lead: Observed) -> Observed:
+    def on_backend(self, route: Route, variant: RunVariant, runs: int, lead: Observed) -> Observed:
         """Raises Unavailable if the route cannot be given the program."""
         self._backend.notify(Phase(route.name, patience=self._seconds))
         adapter, routes = self._adapter, self.routes
-        is_plain = twist == Twist() and route is routes.eager and self.subject.is_live
+        is_plain = variant == RunVariant() and route is routes.eager and self.subject.is_live
         usual = lead.log.sites if is_plain else None
         device = Device(adapter, routes.upload, self._heart(route), usual)
-        taps = Taps(twist.layers, twist.calls, None)
-        arguments = (twist.steering, lead.cues, taps, self.foreign, self.mode.differentiates)
+        taps = Taps(variant.layers, variant.calls, None)
+        arguments = (variant.steering, lead.cues, taps, self.foreign, self.mode.differentiates)
         watcher = BackendWatcher(device, *arguments)
         observed = Observed(watcher.log)
         self.subject.attend(watcher, self.own_methods)
         with (
-            self._fresh(twist, runs, taps, route) as (module, inputs),
+            self._fresh(variant, runs, taps, route) as (module, inputs),
             contextlib.ExitStack() as stack,
         ):
             converted = None
@@ -156,9 +163,9 @@ class Runner:
                     stack.enter_context(route.within())
                     stack.enter_context(adapter.running())
                     routes.move(module)
-                if twist.repair:
-                    self.subject.repair(module, twist.repair)
-                if route.watching == "calls" and twist.is_watched:
+                if variant.repair:
+                    self.subject.repair(module, variant.repair)
+                if route.watching == "calls" and variant.is_watched:
                     stack.enter_context(_watched(module, watcher))
                 harness = self._harness(lead.tracked, watcher, on_backend=True)
                 caller = route.bind(converted or module, harness)
@@ -192,17 +199,17 @@ class Runner:
 
     @contextlib.contextmanager
     def _fresh(
-        self, twist: Twist, runs: int, taps: Taps, route: Route | None
+        self, variant: RunVariant, runs: int, taps: Taps, route: Route | None
     ) -> Iterator[tuple[torch.nn.Module, list[Inputs]]]:
         with self.subject.fresh(runs, taps, route) as (module, inputs):
             if self.mode.differentiates:
                 module.train()
-            for layer in module.modules() if twist.steering.draws else ():
+            for layer in module.modules() if variant.steering.draws else ():
                 # A checkpoint runs its layers again where no watcher sees them.
                 if isinstance(layer, torch.nn.modules.dropout._DropoutNd):
                     layer.p = 0.0
             seed_everything(0)
-            if twist.nudged:
+            if variant.nudged:
                 inputs = [_nudged(module, inputs[0])]
             self._adapter.seed(0)
             yield module, inputs

@@ -16,15 +16,15 @@ import torch
 
 from opcov.backends.routes import Route
 from opcov.calls.exporting import Inputs
-from opcov.calls.nesting import reachable_tensors
+from opcov.calls.nested_tensors import reachable_tensors
 from opcov.errors import OpcovError
 from opcov.records.modes import Mode
-from opcov.records.wholes import Blueprint
+from opcov.records.whole_model_jobs import ModelSource
 from opcov.tracers.loading.loaders import Model, cast, fresh_inputs, seed_everything
-from opcov.tracers.recording.sites import explained
-from opcov.worker.model.layers import Taps
-from opcov.worker.model.values import are_identical, named_values
-from opcov.worker.model.watching import Watcher
+from opcov.tracers.recording.call_sites import explained
+from opcov.worker.model.call_interception import Watcher
+from opcov.worker.model.layer_errors import Taps
+from opcov.worker.model.result_keys import are_identical, named_values
 from opcov.worker.trial import is_inexact
 
 Fresh = tuple[torch.nn.Module, list[Inputs]]
@@ -84,8 +84,8 @@ class Live(Subject):
 
     is_live = True
 
-    def __init__(self, blueprint: Blueprint, mode: Mode, edits: Sequence[Edit]) -> None:
-        self._blueprint, self._mode, self._edits = blueprint, mode, edits
+    def __init__(self, model_source: ModelSource, mode: Mode, edits: Sequence[Edit]) -> None:
+        self._blueprint, self._mode, self._edits = model_source, mode, edits
 
     @property
     @abc.abstractmethod
@@ -104,11 +104,11 @@ class Live(Subject):
 
 
 class LiveModel(Live):
-    def __init__(self, blueprint: Blueprint, mode: Mode, edits: Sequence[Edit] = ()) -> None:
-        super().__init__(blueprint, mode, edits)
+    def __init__(self, model_source: ModelSource, mode: Mode, edits: Sequence[Edit] = ()) -> None:
+        super().__init__(model_source, mode, edits)
         self._pristine = self._build()
         self._spare: Model | None = None
-        self._is_copied = not blueprint.is_users_code
+        self._is_copied = not model_source.is_users_code
         if not self._is_copied:
             self._spare = self._build()
             # A `build` that hands out one object again and again cannot give a fresh one.

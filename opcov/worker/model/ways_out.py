@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from opcov.backends.routes import Routes
 from opcov.records.guidance import JAX_GRADIENTS, Cure
 from opcov.records.verdicts import NARROWING, WayOut
-from opcov.records.wholes import Blueprint, Need, Rerun, WayOutJob
+from opcov.records.whole_model_jobs import ModelSource, Need, Rerun, WayOutJob
 from opcov.worker.backend import Backend
-from opcov.worker.model.repairs import both, repairs_of
-from opcov.worker.model.running import Runner, Twist
+from opcov.worker.model.library_settings import SETTINGS, Setting
+from opcov.worker.model.module_repairs import both, repairs_of
+from opcov.worker.model.route_comparison import Trials
+from opcov.worker.model.running import Runner, RunVariant
 from opcov.worker.model.script.check import ScriptTrials
 from opcov.worker.model.script.subject import live_script
-from opcov.worker.model.settings import SETTINGS, Setting
 from opcov.worker.model.subject import LiveModel, Unavailable
-from opcov.worker.model.trials import Trials
 
 _X64 = 'Call `jax.config.update("jax_enable_x64", True)` first.'
 
@@ -41,33 +41,33 @@ def find_way_out(backend: Backend, job: WayOutJob) -> WayOut | None:
 def _tried(
     backend: Backend, job: WayOutJob, settings: Sequence[Setting], needs: Sequence[Need]
 ) -> WayOut | None:
-    adapter, blueprint, mode = backend.adapter, job.model.blueprint, job.model.mode
-    assert isinstance(blueprint, Blueprint)
+    adapter, model_source, mode = backend.adapter, job.model.model_source, job.model.mode
+    assert isinstance(model_source, ModelSource)
     routes: Routes = pkgutil.resolve_name(adapter.routes)(adapter)
     cures: list[Cure] = list(dict.fromkeys(need.cure for need in needs if need.cure))
     kinds, edits = [cure.kind for cure in cures], [setting.edit for setting in settings]
     trials: Trials
-    if isinstance(blueprint.script, Rerun):
+    if isinstance(model_source.script, Rerun):
         live = live_script(job.model, routes, edits)
-        route = next(iter(routes.of_a_script(blueprint.script.takes_gradients)), None)
-        trials = ScriptTrials(Runner(backend, routes, live, mode, blueprint.job.seconds), False)
+        route = next(iter(routes.of_a_script(model_source.script.takes_gradients)), None)
+        trials = ScriptTrials(Runner(backend, routes, live, mode, model_source.job.seconds), False)
         kinds += [JAX_GRADIENTS.kind] * bool(route and route.has_stand_in)
         module, others = live.module, live.changes()
     else:
-        model, route = LiveModel(blueprint, mode, edits), routes.of(mode)[0]
-        trials = Trials(Runner(backend, routes, model, mode, blueprint.job.seconds), False)
+        model, route = LiveModel(model_source, mode, edits), routes.of(mode)[0]
+        trials = Trials(Runner(backend, routes, model, mode, model_source.job.seconds), False)
         module, others = model.module, ()
     wanted = {need.name for need in needs if need.is_in_model}
     repairs = [each for each in repairs_of(module, routes.device) if each.name in wanted]
     widens = NARROWING in wanted
     if route is None or len(repairs) + widens < len(wanted):
         return None
-    twist = Twist(repair=functools.reduce(both, (each.edit for each in repairs), None))
+    variant = RunVariant(repair=functools.reduce(both, (each.edit for each in repairs), None))
     with contextlib.ExitStack() as stack:
         for cure in cures:
             stack.enter_context(adapter.curing(cure))
         stack.enter_context(adapter.widened() if widens else contextlib.nullcontext())
-        if trials.run(route, twist).grade != "right":
+        if trials.run(route, variant).grade != "right":
             return None
     changes = (*(s.advice for s in settings), *(r.advice for r in repairs), *[_X64] * widens)
     return WayOut(changes + others, tuple(dict.fromkeys(kinds)))

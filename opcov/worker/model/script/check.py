@@ -5,20 +5,20 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from opcov.backends.routes import Route, Routes
+from opcov.calls.call_keys import op_of
 from opcov.calls.graph import Graph
-from opcov.calls.signatures import op_of
 from opcov.records.guidance import JAX_GRADIENTS
 from opcov.records.verdicts import Excuse, WayOut, WholeModel
-from opcov.records.wholes import Blueprint, GraphJob, Rerun
-from opcov.tracers.recording.sites import explained, frames_of, source_line
+from opcov.records.whole_model_jobs import GraphJob, ModelSource, Rerun
+from opcov.tracers.recording.call_sites import explained, frames_of, source_line
 from opcov.worker.backend import Backend
 from opcov.worker.model.advice import Advisor
+from opcov.worker.model.call_interception import Log, Steering
 from opcov.worker.model.check import BEHIND, ModelCheck
-from opcov.worker.model.running import Runner, Twist
+from opcov.worker.model.route_comparison import Report, Trials
+from opcov.worker.model.running import Runner, RunVariant
 from opcov.worker.model.script.subject import LiveScript
 from opcov.worker.model.subject import Unavailable
-from opcov.worker.model.trials import Report, Trials
-from opcov.worker.model.watching import Log, Steering
 
 # The relative errors of a module's output that are small beyond doubt, and large.
 _NEAR, _FAR = 0.1, 0.5
@@ -32,25 +32,25 @@ class ScriptTrials(Trials):
         self.first.changed = self._script.changed
         self.draws = frozenset(key for key, _ in self.first.log.draws)
 
-    def run(self, route: Route, twist: Twist, by_layer: bool = True) -> Report:
-        steering = replace(twist.steering, draws=self.draws, choices=self._choices(route, Log()))
-        twist = replace(twist, steering=steering)
-        yardstick = self._yardstick(twist, 1)
+    def run(self, route: Route, variant: RunVariant, by_layer: bool = True) -> Report:
+        steering = replace(variant.steering, draws=self.draws, choices=self._choices(route, Log()))
+        variant = replace(variant, steering=steering)
+        yardstick = self._yardstick(variant, 1)
         lead = yardstick.lead
         if lead.error:
             return Report("undecided", f"on the CPU, {explained(lead.error)}", lead=lead.log)
         self._script.expected = lead.values
-        found = self.runner.on_backend(route, twist, 1, lead)
+        found = self.runner.on_backend(route, variant, 1, lead)
         if stop := self._script.stopped_by:
             # It has shown nothing of the calls that it did not get to.
             found.log.finished = False
-            report = replace(self._judged(twist, yardstick, found, is_final=False), error=stop)
+            report = replace(self._judged(variant, yardstick, found, is_final=False), error=stop)
         elif found.error:
-            report = self._raised(twist, found.error)
+            report = self._raised(variant, found.error)
         elif found.log.strayed or any(key not in self.draws for key, _ in lead.log.draws):
-            report = Report("undecided", "its random draws differ from run to run", twist=twist)
+            report = Report("undecided", "its random draws differ from run to run", variant=variant)
         else:
-            report = self._judged(twist, yardstick, found)
+            report = self._judged(variant, yardstick, found)
         if report.grade == "undecided" and report.differences and by_layer:
             report = replace(self._by_layer(route, report, found), token=report.token)
         return replace(report, lead=lead.log, log=found.log)
@@ -98,8 +98,10 @@ class ScriptCheck(ModelCheck):
         return replace(whole, way_out=None if way == WayOut() else way)
 
     def _routes_of(self, job: GraphJob) -> list[Route]:
-        assert isinstance(job.blueprint, Blueprint) and isinstance(job.blueprint.script, Rerun)
-        routes = self._routes.of_a_script(job.blueprint.script.takes_gradients)
+        assert isinstance(job.model_source, ModelSource) and isinstance(
+            job.model_source.script, Rerun
+        )
+        routes = self._routes.of_a_script(job.model_source.script.takes_gradients)
         if not routes:
             raise Unavailable("the backend has no way to run its backward()")
         return routes if job.mode.differentiates else routes[:1]
@@ -126,8 +128,10 @@ class ScriptCheck(ModelCheck):
             if source_line(innermost, trials.runner.foreign) == source_line(innermost) != "":
                 # Python raised it, on right values, so no search among the calls would find it.
                 advisor = Advisor(trials, self._graph, self._route)
-                twist = Twist(Steering(rest.twist.steering.avoided))
-                return self._whole(first, rest, excused, tuple(advisor.findings(rest, twist, None)))
+                variant = RunVariant(Steering(rest.variant.steering.avoided))
+                return self._whole(
+                    first, rest, excused, tuple(advisor.findings(rest, variant, None))
+                )
         return super()._of_failure(first, rest, excused, known)
 
     def _behind_blockers(

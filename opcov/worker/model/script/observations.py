@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcov.worker.model.values import Key, Role, Values, named_values
+from opcov.worker.model.result_keys import Key, Role, Values, named_values
 from opcov.worker.trial import densified
 
 # The elements that are kept of a tensor: of a result, and of a weight or its gradient.

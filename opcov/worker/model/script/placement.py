@@ -17,10 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opcov.backends.routes import Routes
 from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, tensors_in
-from opcov.records.names import base_name
+from opcov.records.op_names import base_name
 from opcov.tracers.programs.recorder import BACKWARD, is_tracked, moves_along
 from opcov.tracers.recording.eager import is_bookkeeping
-from opcov.worker.model.values import registered_tensors
+from opcov.worker.model.result_keys import registered_tensors
 
 
 class Listener(Protocol):

@@ -16,19 +16,19 @@ from torch.utils.data import DataLoader
 from opcov.backends.routes import Routes
 from opcov.calls import operations
 from opcov.calls.arguments import tensors_in
-from opcov.records.names import base_name
-from opcov.tracers.programs.entries import is_in_a_library
+from opcov.records.op_names import base_name
+from opcov.tracers.programs.method_calls import is_in_a_library
 from opcov.tracers.programs.recorder import inputs_of
+from opcov.tracers.recording.call_sites import current_frames, source_line
 from opcov.tracers.recording.eager import clipping_one_by_one
-from opcov.tracers.recording.sites import current_frames, source_line
 from opcov.worker.model.comparison import relative_error
-from opcov.worker.model.layers import Taps
+from opcov.worker.model.layer_errors import Taps
+from opcov.worker.model.result_keys import Key, Values, are_identical, state_of
 from opcov.worker.model.script.gradients import Gradients
+from opcov.worker.model.script.host_services import SAVING
 from opcov.worker.model.script.observations import Observations
 from opcov.worker.model.script.placement import Placement
-from opcov.worker.model.script.services import SAVING
 from opcov.worker.model.subject import Edit
-from opcov.worker.model.values import Key, Values, are_identical, state_of
 
 _HOST_READS = frozenset(("cpu", "item", "tolist", "numpy", "__float__", "__format__", "__repr__"))
 # The calls of a layer whose outputs are handed out, and the optimizer's steps that are compared.

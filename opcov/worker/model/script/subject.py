@@ -11,24 +11,24 @@ from typing import Any
 import torch
 
 from opcov.backends.routes import Route, Routes
-from opcov.calls.memory import give_memory_back
-from opcov.calls.signatures import op_of
+from opcov.calls.call_keys import op_of
+from opcov.calls.heap_trimming import give_memory_back
 from opcov.records.modes import Mode
-from opcov.records.names import base_name
-from opcov.records.wholes import Blueprint, GraphJob, Rerun
+from opcov.records.op_names import base_name
+from opcov.records.whole_model_jobs import GraphJob, ModelSource, Rerun
 from opcov.tracers.loading.loaders import seed_everything
-from opcov.tracers.programs import entries, loops
+from opcov.tracers.programs import loops, method_calls
 from opcov.tracers.programs.cuda import serving_cuda
 from opcov.tracers.programs.execution import as_main, execute
 from opcov.tracers.programs.side_effects import SideEffects, offline
 from opcov.tracers.programs.transformers_loops import Listener, TransformersLoops
-from opcov.worker.model.layers import Taps
+from opcov.worker.model.call_interception import Steering, Watcher
+from opcov.worker.model.layer_errors import Taps
+from opcov.worker.model.result_keys import Key, Values
 from opcov.worker.model.script.gradients import GradientFile
-from opcov.worker.model.script.services import changes_for
+from opcov.worker.model.script.host_services import changes_for
 from opcov.worker.model.script.session import Backward, Diverged, Session
 from opcov.worker.model.subject import Edit, Fresh, Live, Unavailable
-from opcov.worker.model.values import Key, Values
-from opcov.worker.model.watching import Steering, Watcher
 
 # A script that makes these calls needs more of a backward pass than the gradients that it leaves.
 _NEEDS_BACKWARD = frozenset(("register_hook", "retain_grad", "register_post_accumulate_grad_hook"))
@@ -47,12 +47,12 @@ class LiveScript(Live):
     takes_own_gradients = True
 
     def __init__(
-        self, blueprint: Blueprint, mode: Mode, routes: Routes, edits: Sequence[Edit] = ()
+        self, model_source: ModelSource, mode: Mode, routes: Routes, edits: Sequence[Edit] = ()
     ) -> None:
-        super().__init__(blueprint, mode, edits)
-        assert isinstance(blueprint.script, Rerun)
-        self._script, self._routes = blueprint.script, routes
-        near, scratch = (Path.cwd(), self._script.path.parent), blueprint.job.scratch
+        super().__init__(model_source, mode, edits)
+        assert isinstance(model_source.script, Rerun)
+        self._script, self._routes = model_source.script, routes
+        near, scratch = (Path.cwd(), self._script.path.parent), model_source.job.scratch
         self._effects = SideEffects(near, scratch.parent.parent, self._script.folders)
         # By how it was steered, those of each run that led. The first was not steered at all.
         self._gradients: dict[Steering, GradientFile] = {}
@@ -135,9 +135,9 @@ class LiveScript(Live):
             stack.enter_context(session.running())
             stack.enter_context(serving_cuda(session.used.add))
             stack.callback(loops.watches.clear)
-            stack.callback(entries.entries.clear)
+            stack.callback(method_calls.entries.clear)
             loops.watches.append(loops.Repetition(dict(script.cuts)))
-            entries.entries.append(session.call_method)
+            method_calls.entries.append(session.call_method)
             torch.set_grad_enabled(True)
             seed_everything(0)
             try:
@@ -158,11 +158,11 @@ class LiveScript(Live):
 
 def live_script(job: GraphJob, routes: Routes, edits: Sequence[Edit] = ()) -> LiveScript:
     """For a job whose model is a script. Raises Unavailable if that is not to be run again."""
-    assert isinstance(job.blueprint, Blueprint)
-    if isinstance(job.blueprint.script, str):
-        raise Unavailable(job.blueprint.script)
+    assert isinstance(job.model_source, ModelSource)
+    if isinstance(job.model_source.script, str):
+        raise Unavailable(job.model_source.script)
     if not routes.can_move:
         raise Unavailable("the backend's adapter does not say how to move a module")
-    if job.blueprint.job.scope.dtype:
+    if job.model_source.job.scope.dtype:
         raise Unavailable("--dtype casts a module, and not a script")
-    return LiveScript(job.blueprint, job.mode, routes, edits)
+    return LiveScript(job.model_source, job.mode, routes, edits)
