@@ -5,10 +5,17 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
 
 NEWEST := .venv-newest/bin
 
-.PHONY: report test test-all test-newest lint backends
+.PHONY: report test-quick test test-all test-newest lint backends
 
 report: .venv/report.stamp
 	$(BIN)/opcov check
+
+# The judge's, the model check's and the gate's decisions, against the CPU. No backend is needed.
+QUICK := tests/records tests/results tests/fixing/test_stubs.py \
+	$(addprefix tests/gating/test_,diffs.py plan.py policy.py reports.py) \
+	$(addprefix tests/worker/test_,comparison.py judge.py whole_model.py)
+test-quick: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 2 -m 'not long' $(QUICK)
 
 test: backends
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not long'

@@ -2,7 +2,7 @@
 
     python benchmarks/agreement.py FOLDER [--only GLOB] [--seconds N]
 
-The plain side is `live.py`, which uses no opcov. Results are kept in FOLDER, so a run that
+The plain side is `plain_script.py`, which uses no opcov. Results are kept in FOLDER, so a run that
 `--seconds` cut off goes on where it was. `--only` matches names such as
 `torchax-train-float32-idioms`.
 """
@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import idioms
+import small_programs
 from measuring import opcov
 
 from opcov.runtime.environments import BackendSpec, resolve_backend
@@ -44,12 +44,12 @@ def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
         for mode, models in LIBRARY_MODELS.items():
             if mode == "export":
                 continue
-            own = idioms.IDIOMS.get(mode, {})
+            own = small_programs.IDIOMS.get(mode, {})
             yield (
                 backend,
                 mode,
                 "idioms",
-                [str(idioms.write(*pair, folder)) for pair in own.items()],
+                [str(small_programs.write(*pair, folder)) for pair in own.items()],
             )
             for source, listing in (("programs", "truth.json"), ("cases", "expected.json")):
                 entries = json.loads((ROOT / "tests" / source / listing).read_text())
@@ -63,8 +63,8 @@ def groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
 
 def converter_groups(folder: Path) -> Iterator[tuple[str, str, str, list[str]]]:
     """The same programs, of which those that PyTorch exports count."""
-    own = idioms.IDIOMS["eager"] | idioms.IDIOMS["export"]
-    files = [str(idioms.write(*pair, folder)) for pair in own.items()]
+    own = small_programs.IDIOMS["eager"] | small_programs.IDIOMS["export"]
+    files = [str(small_programs.write(*pair, folder)) for pair in own.items()]
     for backend in (*BACKENDS, "onnx"):
         yield backend, "export", "idioms", files
         yield backend, "export", "cases", sorted(map(str, (ROOT / "tests" / "cases").glob("*.py")))
@@ -76,7 +76,14 @@ def run_live(backend: BackendSpec, mode: str, dtype: str, targets: list[str]) ->
     # The live side may need the model libraries, which only this interpreter has.
     search_path = [*map(_site_packages, (backend.python, sys.executable)), str(ROOT)]
     done = subprocess.run(
-        [backend.python, Path(__file__).with_name("live.py"), backend.name, mode, dtype, *targets],
+        [
+            backend.python,
+            Path(__file__).with_name("plain_script.py"),
+            backend.name,
+            mode,
+            dtype,
+            *targets,
+        ],
         env={**os.environ, **backend.environment(), "PYTHONPATH": os.pathsep.join(search_path)},
         capture_output=True,
         text=True,

@@ -3,8 +3,8 @@
     python benchmarks/zoo_patch.py FOLDER [PATCH] [--shard I/N]
 
 It draws 100 architectures and 50 generation loops, and checks their stored traces to get opcov's
-ranking. Then it runs each model as `live.py` does: on torchax as it is, and with PATCH. One that
-only the patch cures is run again with the ranking's first fixes, to find the one that unblocks it.
+ranking. Then it runs each model as `plain_script.py` does: on torchax as it is, and with PATCH.
+One that only the patch cures is run with the ranking's first fixes, to find which unblocks it.
 Results are kept in FOLDER, so a run that was cut off goes on where it was.
 """
 
@@ -27,7 +27,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import live
+import plain_script
 import torch
 from measuring import opcov
 
@@ -94,25 +94,29 @@ def in_a_fork(function: Callable[[], Any]) -> Any:
     return json.loads(answer) if answer else None
 
 
-def result_on(build: Path, name: str, reference: live.Reference) -> list[str]:
+def result_on(build: Path, name: str, reference: plain_script.Reference) -> list[str]:
     def judged() -> tuple[str, str]:
         signal.alarm(_SECONDS)
         sys.path.insert(0, str(build))
         importlib.import_module("torchax")
-        return live.compared(reference, lambda: live.run(name, "eager", "jax", torch.float32), 1)
+        return plain_script.compared(
+            reference, lambda: plain_script.run(name, "eager", "jax", torch.float32), 1
+        )
 
     return in_a_fork(judged) or ["dies", ""]
 
 
 def results_of(name: str, patched: Path | None, by_rank: list[Path]) -> dict[str, Any]:
-    model = live.build(name, 0)
+    model = plain_script.build(name, 0)
 
     def rebuilt(_: str, seed: int) -> Any:
         torch.manual_seed(seed)
         return copy.deepcopy(model)
 
-    live.build = rebuilt
-    reference = live.reference_of(functools.partial(live.run, name, "eager", "cpu", torch.float32))
+    plain_script.build = rebuilt
+    reference = plain_script.reference_of(
+        functools.partial(plain_script.run, name, "eager", "cpu", torch.float32)
+    )
     found: dict[str, Any] = {"before": result_on(INSTALLED.parent, name, reference)}
     if patched:
         found["after"] = result_on(patched, name, reference)

@@ -46,8 +46,8 @@ def of_all(layout: Layout, offer: Offer) -> dict[str, Any]:
         "patch": patches.patch(layout, offer) if offer.is_verified else None,
         "fixes": offer.summaries,
         "refused": _refused(offer),
-        "fixed": [defect.first.op for defect in offer.fixed],
-        "unfixed": [defect.first.op for defect in offer.unfixed],
+        "fixed": [{"op": each.first.op, "id": each.id} for each in offer.fixed],
+        "unfixed": [{"op": each.first.op, "id": each.id} for each in offer.unfixed],
         "models": patches.left_without_blockers(layout, offer),
     }
 

@@ -111,10 +111,12 @@ class Fixer:
         if not reasons:
             summaries = dict.fromkeys(each.fix.summary for each in attempt.candidates.values())
             what = f"{len(summaries)} fixes" if len(summaries) > 1 else "this fix"
-            self.tell(f"Putting {what} through the gate: {'; '.join(summaries)}.")
+            self.tell(f"Putting {what} through the gate:")
+            for summary in summaries:
+                self.tell(f"  {summary}")
             first = LastRun({defect.first.op: list(cases.get(defect.id, ())) for defect in own})
             gate = ByDiff(search.session, attempt.change, repros=False, credits=False)
-            replace(gate, last_run=first).compare(result := GateResult())
+            replace(gate, last_run=first, stops_early=True).compare(result := GateResult())
             reasons = {} if result.answer == "passed" else at_fault(attempt, result)
         for key, why in reasons.items():
             self.tell(f"Left out: {attempt.candidates[key].fix.summary}. {why}")

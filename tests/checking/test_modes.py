@@ -42,7 +42,7 @@ def test_an_untraceable_lowering_is_told_from_a_data_dependent_op(run):
 def test_every_blocker_has_a_repro(run):
     in_calls = {row["id"] for row in run["ranking"] if row["kind"] != "program"}
     assert {row["id"] for row in run["guidance"]} == in_calls
-    assert all(found["repro"] for row in run["guidance"] for found in row["explanations"])
+    assert {bool(e["repro"]) for row in run["guidance"] for e in row["explanations"]} == {True}
     (script,) = (run["folder"] / "repro").glob("*detach*")
     assert (
         "not close"
@@ -97,7 +97,7 @@ def test_opinfo_entries_and_models_in_bfloat16(tmp_path):
     statuses = {row["model"]: row["status"] for row in run["models"]}
     assert (statuses["opinfo:tanh"], statuses["opinfo:bitwise_and"]) == ("ready", "untraced")
     assert blockers(run["models"][0]) == {("aten.logcumsumexp", "error", "lowering")}
-    assert all("bfloat16" in row["call"] for row in run["verdicts"])
+    assert {"bfloat16" in row["call"] for row in run["verdicts"]} == {True}
 
 
 @pytest.mark.long

@@ -22,7 +22,11 @@ def report(tmp_path_factory):
 
 
 def reproduced(backend):
-    command = [resolve_backend(backend).python, ROOT / "benchmarks/starter_failures.py", backend]
+    command = [
+        resolve_backend(backend).python,
+        ROOT / "tests/checking/starter_failures.py",
+        backend,
+    ]
     env = {**os.environ, **resolve_backend(backend).environment()}
     lines = subprocess.run(command, capture_output=True, text=True, env=env).stdout.splitlines()
     return {line.split(":")[0] for line in lines if not line.endswith(": right")}
@@ -60,7 +64,14 @@ def test_the_cpu_control_passes_every_case(tmp_path):
 
 @pytest.mark.long
 def test_the_detection_benchmark_runs():
-    command = [sys.executable, ROOT / "benchmarks/detection.py", "--model", "vit", "--op", "*norm"]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/call_faults/run.py",
+        "--model",
+        "vit",
+        "--op",
+        "*norm",
+    ]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "Caught: wrong epsilon" in printed
     assert "missed" not in printed

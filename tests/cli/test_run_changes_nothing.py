@@ -80,7 +80,7 @@ def run(folder, script, earlier, *arguments, system="as it is"):
     printed = json.loads(done.stdout)
     assert "discarded" in printed["traces"][0]["notes"][0]
     assert [row["mode"] for row in printed["models"]] == ["eager", "train"]
-    assert all(row["verdicts"].keys() == {"ok"} for row in printed["models"])
+    assert {bool(row["verdicts"].keys() == {"ok"}) for row in printed["models"]} == {True}
     return printed
 
 

@@ -142,4 +142,6 @@ def test_a_missing_or_damaged_run_is_refused(tmp_path, content):
 def test_names_stay_text_in_guides_and_file_names(stored):
     assert Run.load(stored).guide(HOSTILE).startswith(f"# `` {HOSTILE} ``\n")
     assert code("a\n# b") == "`a\\n# b`"
-    assert all(p.stem.replace("-", "_").isidentifier() for p in (stored / "guides").iterdir())
+    assert {
+        bool(p.stem.replace("-", "_").isidentifier()) for p in (stored / "guides").iterdir()
+    } == {True}

@@ -38,7 +38,6 @@ def run(tmp_path_factory):
     return check(folder / "out", *sorted(folder.glob("*.py")), *options, env=PLUGIN)
 
 
-@pytest.mark.long
 def test_an_abort_a_hang_and_a_memory_overrun_cost_one_case_each(run):
     row = run["by_key"]["fatal_ops", "faulty", "eager"]
     details = {
@@ -52,7 +51,6 @@ def test_an_abort_a_hang_and_a_memory_overrun_cost_one_case_each(run):
     assert run["by_key"]["healthy", "faulty", "eager"]["status"] == "ready"
 
 
-@pytest.mark.long
 def test_a_crash_in_the_whole_model_check_is_a_blocker(run):
     row = run["by_key"]["fatal_later", "faulty", "eager"]
     assert (row["verdicts"].keys(), row["whole_model"]) == ({"ok"}, "failed")
@@ -60,7 +58,6 @@ def test_a_crash_in_the_whole_model_check_is_a_blocker(run):
 
 
 @pytest.mark.parametrize("name", [*BROKEN_FILES, "bad_forward"])
-@pytest.mark.long
 def test_a_broken_model_is_listed_with_its_cause(run, name):
     row = run["by_key"][name, "faulty", "eager"]
     assert row["status"] == "untraced"

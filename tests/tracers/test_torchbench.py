@@ -130,7 +130,7 @@ def test_the_bundle_accounts_for_the_suite():
     assert sum(not trace.modes["export"].error for trace in models) >= 65
     trained = [t for t in models if any(use.case.call.wrt for use in t.modes["train"].uses)]
     assert len(trained) >= 90
-    assert all(trace.obstacle or trace.modes["eager"].uses for trace in traces)
+    assert {bool(trace.obstacle or trace.modes["eager"].uses) for trace in traces} == {True}
     assert len({trace.versions["torchbench"] for trace in traces}) == 1
     assert sum(path.stat().st_size for path in suite.bundled_files().values()) < 15e6
 

@@ -158,7 +158,7 @@ def test_made_up_weights_can_reveal_a_fault():
     assert module(inputs).std() < 0.01
     make_revealing(Model(module, (inputs,)))
     assert module(inputs).std() > 0.5
-    assert all(parameter.std() > 0 for parameter in module.parameters())
+    assert {bool(parameter.std() > 0) for parameter in module.parameters()} == {True}
     assert not module.training
 
 

@@ -32,7 +32,7 @@ def test_slow_lowerings_are_named_and_block_nothing(run):
         ("aten.cosh", "host_compute", 1),
         ("aten.atan", "unrolled", 1),
     }
-    assert all(h["site"].startswith("slow_lowerings.py:") for h in row["hazards"])
+    assert {bool(h["site"].startswith("slow_lowerings.py:")) for h in row["hazards"]} == {True}
 
 
 @pytest.mark.long

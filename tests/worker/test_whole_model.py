@@ -120,7 +120,9 @@ def test_a_wrong_fusion_deep_in_a_stack_is_cut_down_to_its_two_calls(dtype, chan
         ("torch.Tensor.sin", "6"),
         ("torch.Tensor.tanh", "6"),
     ]
-    assert all(f.site.source.startswith("test_whole_model.py:") for f in whole.findings)
+    assert {bool(f.site.source.startswith("test_whole_model.py:")) for f in whole.findings} == {
+        True
+    }
     assert [layer.module for layer in whole.layers if layer.is_onset] == ["6"]
 
 

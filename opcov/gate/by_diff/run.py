@@ -41,6 +41,8 @@ class ByDiff:
     # Globs of the ops to keep to.
     ops: tuple[str, ...] = ()
     last_run: unblocked_models.LastRun = field(default_factory=unblocked_models.LastRun)
+    # For a caller that will mend the change and gate it again: end soon after a regression.
+    stops_early: bool = False
 
     def compare(self, result: GateResult) -> None:
         change, spec = self.change, self.session.spec
@@ -123,7 +125,8 @@ class ByDiff:
         if affected.has_modules:
             own, modules = self._run_modules(runner, affected, result)
         self._run_plans(runner)
-        result.gaps += self._gaps(runner)
+        if not (self.stops_early and runner.has_seen_enough):
+            result.gaps += self._gaps(runner)
         self._credit(runner, result, may_unblock=not any(e.is_regression for e in (*found, *own)))
         self._set_deadline(runner, math.inf)
         own += (run for plan in plans for run in plan.runs)
@@ -197,7 +200,7 @@ class ByDiff:
 
             is_open = True
             while is_open:
-                runner.run(tell)
+                runner.run(tell, self.stops_early)
                 # A failure is confirmed however late it is.
                 self._set_deadline(runner, math.inf)
                 is_open = runner.locator.confirm()

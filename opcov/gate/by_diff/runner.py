@@ -27,6 +27,8 @@ _COMPILED, _ANYWAY = 1, 2
 _UNROLLED = 400
 # How many calls of a random op are drawn from, and the size at which that is quickest.
 _DRAWN, _DRAWN_SIZE = 8, 600
+# The work within which a plan finds most of the faults that it is going to find.
+_LIKELIEST = 400
 Placed = tuple[Plan, Batch, list[CaseRun]]
 
 
@@ -47,9 +49,17 @@ class Runner:
         self._unbound: set[str] = set()
         self._watched: frozenset[Span] = frozenset()
 
-    def run(self, tell: Callable[[], None]) -> None:
+    @property
+    def has_seen_enough(self) -> bool:
+        """Whether some op has failed, and the others have had their likeliest cases."""
+        is_past_likeliest = all(p.tier is None or p.spent >= _LIKELIEST for p in self.plans)
+        return is_past_likeliest and any(plan.is_settled for plan in self.plans)
+
+    def run(self, tell: Callable[[], None], stops_early: bool = False) -> None:
         """Until the builds' deadline at most. It calls `tell` after each step."""
-        while time.time() < self.head.deadline and (batches := self._next_batches()):
+        while time.time() < self.head.deadline and not (stops_early and self.has_seen_enough):
+            if not (batches := self._next_batches()):
+                return
             self.step(batches)
             tell()
 

@@ -1,6 +1,6 @@
 """Plant faults in the torchax lowerings that the starter set uses, and count who notices.
 
-    python benchmarks/detection.py [--op GLOB]... [--model GLOB] [--rounding]
+    python benchmarks/call_faults/run.py [--op GLOB]... [--model GLOB] [--rounding]
 
 Three judges see the same runs: opcov, `torch.testing.assert_close`, and the tolerance of torchax's
 own op tests. The last two get opcov's inputs, and compare mutated arguments too.
@@ -128,7 +128,7 @@ def main() -> None:
     options = Resources()
     limits = Limits(options.worker_count(), _SECONDS, options.memory_bytes(options.worker_count()))
     with scratch_folder() as scratch, contextlib.closing(Server(scratch)) as server:
-        folders = (Path(__file__).parent, Path(__file__).parents[1] / "tests" / "plugin")
+        folders = (Path(__file__).parent, Path(__file__).parents[2] / "tests" / "plugin")
         search_path = os.pathsep.join([*map(str, folders), os.environ.get("PYTHONPATH", "")])
         imports = ["rounding_matmuls"] * arguments.rounding
         server.execute(sys.executable, {"PYTHONPATH": search_path}, "planting:Handler", *imports)

@@ -1,7 +1,7 @@
 """Show each kind of failure that the starter set reports, with torch and the backend alone.
 
-    python benchmarks/starter_failures.py torchax
-    "$(opcov env create torch_xla)" benchmarks/starter_failures.py torch_xla
+    python tests/checking/starter_failures.py torchax
+    "$(opcov env create torch_xla)" tests/checking/starter_failures.py torch_xla
 
 Each line says whether the backend still differs from the CPU.
 """

@@ -1,6 +1,6 @@
 """Run models the way users do, on the CPU and on a backend, and compare.
 
-    python benchmarks/live.py BACKEND MODE DTYPE FILE.py|LIBRARY:NAME...
+    python benchmarks/plain_script.py BACKEND MODE DTYPE FILE.py|LIBRARY:NAME...
 
 Each runs in a forked process, and gets a line of JSON. Only to build a library's model by name does
 this borrow opcov's loader. Where the CPU's results depend on the seed, their values are not

@@ -1,6 +1,6 @@
 """Compare opcov's hazard counts with torch_xla's own counters, on small models.
 
-    python benchmarks/hazards.py
+    python benchmarks/hazard_counts.py
 
 A plain script runs each model once, and reads how many transfers to the host and how many compiles
 that took. `host_read` should be the first. `recompile` should be the second, give or take the
@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import idioms
+import small_programs
 from agreement import run_opcov
 
 from opcov.runtime.environments import resolve_backend
@@ -75,7 +75,7 @@ def counters(file: str) -> list[int]:
 
 
 def main(folder: Path) -> None:
-    files = [str(idioms.write(*pair, folder)) for pair in MODELS.items()]
+    files = [str(small_programs.write(*pair, folder)) for pair in MODELS.items()]
     rows, agreeing = run_opcov("torch_xla", "eager", files, folder), 0
     print(f"{'':16}host_read  transfers  recompile  compiles")
     for name, file, row in zip(MODELS, files, rows, strict=True):

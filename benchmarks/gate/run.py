@@ -1,11 +1,11 @@
 """How often `opcov gate --base` is right about a change to torchax.
 
-python benchmarks/gate_diff/run.py mutants LOG          faults in lowerings drawn at random
-python benchmarks/gate_diff/run.py outside LOG          faults outside the lowerings
-python benchmarks/gate_diff/run.py rare LOG             edits that are wrong for few inputs
-python benchmarks/gate_diff/run.py rewrites LOG         harmless rewrites
-python benchmarks/gate_diff/run.py undone LOG CHECKOUT  real fixes, undone
-python benchmarks/gate_diff/run.py good LOG CHECKOUT    real commits
+python benchmarks/gate/run.py mutants LOG          faults in lowerings drawn at random
+python benchmarks/gate/run.py outside LOG          faults outside the lowerings
+python benchmarks/gate/run.py rare LOG             edits that are wrong for few inputs
+python benchmarks/gate/run.py rewrites LOG         harmless rewrites
+python benchmarks/gate/run.py undone LOG CHECKOUT  real fixes, undone
+python benchmarks/gate/run.py good LOG CHECKOUT    real commits
 
 Trials come in a seeded order. Each result is added to LOG as it comes, and a second run goes on
 from there. The gates run the default plan, but share one fork server and credit no models. Only
