@@ -16,7 +16,9 @@ def at_fault(attempt: Attempt, result: GateResult) -> dict[str, str]:
     """By blocker id, why its fix is to be left out. All are, if none can be singled out."""
     found: dict[str, str] = {}
     for op, source, part in _findings(result):
-        keys = _writers_of(attempt, source) or _about(attempt.candidates, op)
+        writers, about = _writers_of(attempt, source), _about(attempt.candidates, op)
+        # A helper that several fixes share may be at fault for one op alone.
+        keys = [key for key in writers if key in about] or writers or about
         found = dict.fromkeys(keys, gate_report.in_brief(part)) | found
     return found or dict.fromkeys(attempt.candidates, gate_report.in_brief(result))
 

@@ -118,8 +118,10 @@ class Fixer:
             gate = ByDiff(search.session, attempt.change, repros=False, credits=False)
             replace(gate, last_run=first, stops_early=True).compare(result := GateResult())
             reasons = {} if result.answer == "passed" else at_fault(attempt, result)
-        for key, why in reasons.items():
-            self.tell(f"Left out: {attempt.candidates[key].fix.summary}. {why}")
+        for summary, why in {
+            attempt.candidates[k].fix.summary: w for k, w in reasons.items()
+        }.items():
+            self.tell(f"Left out: {summary}. {why}")
         return reasons
 
     def _failing_tests(

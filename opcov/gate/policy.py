@@ -44,8 +44,8 @@ class Comparison:
     host: Host | None = None
     # How its program has become slow, and the evidence.
     slowdown: tuple[Literal["grows", "slower"], str] | None = None
-    # The CPU overflows, and so gives no answer to hold the backend to.
-    overflows: bool = False
+    # The CPU overflows or contradicts itself, and so gives no answer to hold the backend to.
+    cpu_is_unreliable: bool = False
     # The fault is that of an older op which the new code calls.
     is_inherited: bool = False
     # A worker was lost for a reason that says nothing about the change.
@@ -79,7 +79,7 @@ class Comparison:
 
     def _of_failure(self, after: Verdict) -> Change:
         before = self.before
-        if self.overflows and after.outcome == "wrong":
+        if self.cpu_is_unreliable and after.outcome == "wrong":
             return "same"
         if before is None:
             return "new"

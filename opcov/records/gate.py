@@ -125,7 +125,7 @@ class Examination:
     # The op whose lowering takes its values to the host, where that is known.
     host_op: str | None = None
     # The result differs from the CPU's, which has overflowed.
-    overflows: bool = False
+    cpu_is_unreliable: bool = False
     # Its worker ran out of time or memory, or died outside the backend.
     is_lost: bool = False
 
@@ -148,10 +148,10 @@ class ExamineJob:
 
 
 @dataclass(frozen=True)
-class OverflowJob:
-    """Asks whether a case overflows on the CPU."""
+class CpuFaultJob:
+    """Asks whether the CPU overflows on a case, or contradicts itself."""
 
-    handler = "opcov.worker.gate.examine:run_overflow"
+    handler = "opcov.worker.gate.cpu_faults:run_cpu_fault"
     case: Case
 
 

@@ -1,6 +1,9 @@
 """What a difference between two verdicts amounts to, and the answer that follows."""
 
 import pytest
+import torch
+import torch.nn.functional as F
+from helpers import cases_of
 
 from opcov.gate.by_diff.case_runs import CaseRun
 from opcov.gate.group_findings import conclude
@@ -8,6 +11,7 @@ from opcov.gate.policy import Comparison
 from opcov.gate.result import Gap, GateResult
 from opcov.records.cases import Call, Case
 from opcov.records.verdicts import Verdict
+from opcov.worker.gate.cpu_faults import is_unreliable
 
 
 def compared(before, after, **facts):
@@ -54,12 +58,12 @@ def test_each_transition(before, after, change):
 def test_old_and_new_code_are_held_to_one_standard(before):
     extreme = Case(Call("torch.exp"), probe="values of size 1e25", hostile="extreme")
     assert compared(before, "wrong", case=extreme).is_regression
-    assert not compared(before, "wrong", case=extreme, overflows=True).is_regression
+    assert not compared(before, "wrong", case=extreme, cpu_is_unreliable=True).is_regression
     assert compared(before, "ok", host="pytorch").change == "pytorch"
 
 
 def test_an_overflow_excuses_no_exception():
-    assert compared("ok", "error", overflows=True).is_regression
+    assert compared("ok", "error", cpu_is_unreliable=True).is_regression
 
 
 def test_new_code_is_not_blamed_for_an_older_op_but_code_that_was_right_is():
@@ -102,3 +106,18 @@ def test_only_a_hostile_value_that_hangs_both_builds_is_an_old_fault(hostile, is
     case, hang = Case(Call("torch.exp"), hostile=hostile), Verdict("timeout")
     assert CaseRun("aten.exp", "exp(x)", case, hang, hang).hangs_anyway == is_old
     assert not CaseRun("aten.exp", "exp(x)", case, Verdict("ok"), hang).hangs_anyway
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "is_at_fault"),
+    [
+        (lambda x: F.interpolate(x, (3, 1), mode="bilinear", antialias=True), (1, 8, 4, 4), True),
+        (lambda x: F.interpolate(x, (3, 2), mode="bilinear", antialias=True), (1, 8, 4, 4), False),
+        (lambda x: x.as_strided((4, 2), (1, 4)), (1, 8, 4, 4), False),
+        (torch.sin, (4, 4), False),
+    ],
+)
+@pytest.mark.skipif(not torch.__version__.startswith("2.9."), reason="the CPU's fault is 2.9's")
+def test_a_cpu_whose_kernels_disagree_is_no_reference(function, shape, is_at_fault):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    assert is_unreliable(cases_of(function, values)[-1]) == is_at_fault

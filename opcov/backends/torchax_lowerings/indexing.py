@@ -18,7 +18,8 @@ from opcov.backends.jax_registering import method_of
 def _index_array(tensor: Any) -> Any:
   """A tensor on the CPU stays a constant, so that it can be a mask under `jax.jit`."""
   array = tensor.jax() if hasattr(tensor, "jax") else tensor.numpy()
-  return array.astype(bool) if array.dtype == "uint8" else array
+  # PyTorch takes bytes as a mask too.
+  return array.astype(bool) if array.dtype.itemsize == 1 else array
 
 
 def _index_part(part: Any) -> Any:

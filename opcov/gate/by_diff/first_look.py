@@ -43,7 +43,7 @@ def _first_regression(base: Build, head: Build, cases: list[Case]) -> Comparison
             after = new[case.id].verdict
             if after and after.outcome != "ok" and (old := base.examine([case], "glance")):
                 found = Comparison(case.call.op, call_of(case), case, old[case.id].verdict, after)
-                found.overflows = new[case.id].overflows
+                found.cpu_is_unreliable = new[case.id].cpu_is_unreliable
                 if found.change == "broken":
                     return found
     return None

@@ -224,7 +224,7 @@ class Plan:
 
     def _has_new_dtypes(self, run: CaseRun) -> bool:
         """Whether it is the first with these dtypes beside that of its first tensor."""
-        first, *others = [spec.dtype for spec in run.case.tensors] or [""]
+        first, *others = [spec.dtype for spec in run.case.tensors if not spec.host] or [""]
         dtypes = frozenset(others) - {first}
         is_new = dtypes not in self._dtype_sets
         self._dtype_sets.add(dtypes)

@@ -181,7 +181,7 @@ class Runner:
                 continue
             self.undrawn += _is_undrawn(seen)
             run.after = None if _is_undrawn(seen) else seen.verdict
-            run.host, run.overflows = seen.host or run.host, seen.overflows
+            run.host, run.cpu_is_unreliable = seen.host or run.host, seen.cpu_is_unreliable
             run.executed |= {*seen.executed}
         doubted = [run for run in runs if run.needs_base]
         old = self.on_base(doubted)

@@ -11,7 +11,7 @@ from opcov.gate.by_models.models import Models, Side
 from opcov.gate.group_findings import conclude
 from opcov.gate.policy import RIGHT, Change, Comparison
 from opcov.gate.result import Gap, GateResult, Tested
-from opcov.records.gate import OverflowJob
+from opcov.records.gate import CpuFaultJob
 from opcov.records.traces import Recording
 from opcov.records.verdicts import Verdict
 
@@ -64,10 +64,10 @@ class ByModels:
         wrong = {
             e.case.id: e.case for e in last if e.case and e.is_regression and e.kind == "wrong"
         }
-        answers = side.checker.run([OverflowJob(case)] for case in wrong.values())
-        overflowing = {done.job.case.id for done in answers if done.result is True}
+        answers = side.checker.run([CpuFaultJob(case)] for case in wrong.values())
+        unreliable = {done.job.case.id for done in answers if done.result is True}
         for each in last:
-            each.overflows = each.case is not None and each.case.id in overflowing
+            each.cpu_is_unreliable = each.case is not None and each.case.id in unreliable
         return last
 
     def _pairs(self, side: Side) -> Iterator[Comparison]:

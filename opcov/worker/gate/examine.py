@@ -4,27 +4,20 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from opcov.calls.arguments import Unsupported, short_name, tensors_in
+from opcov.calls.arguments import short_name
 from opcov.records.cases import Case
-from opcov.records.gate import Examination, ExamineJob, OverflowJob, SettingJob
+from opcov.records.gate import Examination, ExamineJob, SettingJob
 from opcov.records.jobs import BUDGET, Code, Survey
 from opcov.records.verdicts import Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.cache_key import survey
 from opcov.worker.gate import pytorch_trap
 from opcov.worker.gate.coverage import spans_in, watching
-from opcov.worker.judge.assess import Uncheckable, reference_for
+from opcov.worker.gate.cpu_faults import is_unreliable
+from opcov.worker.judge.assess import reference_for
 from opcov.worker.judge.differentiation import gradient_trial
-from opcov.worker.judge.reference import Reference
-from opcov.worker.judge.structure import unequal
-from opcov.worker.judge.tolerance import as_real
 from opcov.worker.judge.verdicts import check_case, check_without_blame, convert_ahead
-from opcov.worker.trial import Trial, is_inexact
-
-# The relative error at which the CPU has lost a result to an overflow on the way.
-_LOST = 0.5
+from opcov.worker.trial import Trial
 
 
 def run_setting(backend: Backend, job: SettingJob) -> Survey | None:
@@ -54,7 +47,7 @@ def run_examine(backend: Backend, job: ExamineJob) -> Examination:
     is_shown = adapter.shows_lookups and not (job.how == "trace" and backend.converts(case.call))
     asked = adapter.take_lookups() if is_shown else None
     if seen.verdict and seen.verdict.outcome == "wrong":
-        seen = replace(seen, overflows=overflows(case))
+        seen = replace(seen, cpu_is_unreliable=is_unreliable(case))
     elif seen.verdict and seen.verdict.outcome == "ok" and case.call.autocast and case.probe:
         seen = replace(seen, verdict=_by_autocast_policy(backend, case, seen.verdict))
     elif seen.verdict and seen.verdict.outcome == "ok" and pytorch_trap.asks_pytorch(backend, case):
@@ -65,56 +58,6 @@ def run_examine(backend: Backend, job: ExamineJob) -> Examination:
 def root_of(backend: Backend) -> str:
     """The folder that holds an installed backend's package."""
     return str(Path(backend.adapter.package.__file__ or "").parent.parent)
-
-
-def run_overflow(backend: Backend, job: OverflowJob) -> bool:
-    return overflows(job.case)
-
-
-def overflows(case: Case) -> bool:
-    """Whether the CPU has no answer: it leaves the dtype's range, or returns stale memory."""
-    try:
-        reference = reference_for(Trial.of(case))
-    except (Uncheckable, Unsupported):
-        return False
-    if not reference.exact and _is_huge(reference.trial):
-        # The op has no float64 form to compare with.
-        return not all(each.isfinite().all() for each in reference.expected.values())
-    for name, exact in reference.exact.items():
-        if is_inexact(exact) and exact.numel():
-            own, wide = as_real(reference.expected[name]), as_real(exact)
-            if (~own.isfinite() & unequal(wide, own)).any():
-                return True
-            error, size = ((t.nan_to_num(0, 0, 0)).abs().max() for t in (own - wide, wide))
-            if case.hostile == "extreme" and _is_huge(reference.trial) and error > _LOST * size:
-                return True
-    return bool(case.hostile) and _depends_on_position(reference)
-
-
-def _depends_on_position(reference: Reference) -> bool:
-    """Given NaN, some elementwise kernels leave their result unset, and return the one before."""
-    trial = reference.trial
-    if reference.rule.comparison != "elementwise" or trial.views or trial.call.wrt:
-        return False
-    if not all(torch.Tag.pointwise in each.op.tags for each in reference.dispatches):
-        return False
-
-    def flipped(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.flip(list(range(tensor.dim())))
-
-    backwards = replace(trial, tensors={slot: flipped(t) for slot, t in trial.tensors.items()})
-    pairs = zip(tensors_in(trial.run()), map(flipped, tensors_in(backwards.run())), strict=True)
-    return any(
-        (a.isnan() != b.isnan()).any() or (abs(a - b) > _LOST * abs(a)).any()
-        for a, b in pairs
-        if is_inexact(a)
-    )
-
-
-def _is_huge(trial: Trial) -> bool:
-    """Whether the square of some input is beyond its dtype."""
-    floats = (t for t in trial.tensors.values() if t.is_floating_point() and t.itemsize > 1)
-    return any((t.isfinite() & (t * t).isinf()).any() for t in floats)
 
 
 def _traced(backend: Backend, case: Case) -> Examination:

@@ -24,7 +24,12 @@ def resized(trial: Trial, axes: list[tuple[int, int]], size: int) -> Trial:
         if tensor.shape[axis] == 0:
             tensors[slot] = tensor.new_ones((*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]))
         else:
-            tensors[slot] = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+            # Unlike indexing, these take every dtype.
+            shape = [*tensor.shape[:axis], -(-size // tensor.shape[axis]), *tensor.shape[axis:]]
+            longer = tensor.unsqueeze(axis).expand(shape).flatten(axis, axis + 1)
+            tensors[slot] = longer.narrow(axis, 0, size).clone(
+                memory_format=torch.contiguous_format
+            )
     for slot, (other, axis) in _offsets(trial):
         ends, total = tensors[slot], tensors[other].shape[axis]
         if total != trial.tensors[other].shape[axis] or ends is not trial.tensors[slot]:
