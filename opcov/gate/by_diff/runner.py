@@ -52,7 +52,7 @@ class Runner:
     @property
     def has_seen_enough(self) -> bool:
         """Whether some op has failed, and the others have had their likeliest cases."""
-        is_past_likeliest = all(p.tier is None or p.spent >= _LIKELIEST for p in self.plans)
+        is_past_likeliest = sum(plan.spent for plan in self.plans) >= _LIKELIEST * len(self.plans)
         return is_past_likeliest and any(plan.is_settled for plan in self.plans)
 
     def run(self, tell: Callable[[], None], stops_early: bool = False) -> None:
