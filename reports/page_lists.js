@@ -5,7 +5,11 @@ const defectOf = (row) => defects.get(keyOf(row.backend, row.id));
 const withNames = (row) => ({ ...row, keywords: [...defectOf(row).names, ...row.models].join(" ") });
 const withSource = (detail, row) => [detail, row.source && make("small", {}, code(row.source))];
 
-const countedModels = (names) => [names.length, make("small", {}, someModels(names))];
+const countedModels = (names) => [
+  names.length,
+  names.slice(0, 3).map((name) => make("small", {}, modelLink(name))),
+  names.length > 3 && make("small", {}, `and ${names.length - 3} more`),
+];
 
 const column = {
   op: ["Op", (row) => row.op, (_, row) => defectLink(row), "name"],

@@ -18,7 +18,7 @@ const TERMS = new Map(Object.entries({
   Unchecked: "shown neither right nor wrong.",
   Margin: "the largest error as a share of what is allowed, so that up to 1 passes.",
   "Closest pass": "the largest error among the cases that pass, as a share of what is allowed.",
-  "Compared by": "the kind of comparison that suits the op, such as exact for one that only moves values.",
+  "Compared by": "the rule that suits the op. An op that only moves values must be exact, and a sum may round.",
   Near: "the models that make this call, or one much like it.",
   Gap: "reduced means that a large call ran on shorter axes. Left out means that the trace kept a few of many calls that differ only in length.",
 }));

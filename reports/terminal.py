@@ -63,7 +63,9 @@ def print_next_steps(run: RunRecord, folder: Path) -> None:
 
 def as_text(run: RunRecord) -> str:
     text = io.StringIO()
-    _render(run, Console(file=text, width=_PIPE_WIDTH, force_jupyter=False, color_system=None))
+    _render(
+        run, Console(file=text, width=_PIPE_WIDTH, force_jupyter=False, color_system=None), True
+    )
     return text.getvalue().rstrip()
 
 
@@ -234,7 +236,7 @@ def _remarks_in_brief(run: RunRecord) -> Iterator[str]:
         "failing alternative route": sum(1 for _ in _routes(run)),
     }
     if found := ", ".join(counted(count, noun) for noun, count in counts.items() if count):
-        yield f"Found too, and blocking nothing: {found}. --verbose lists them."
+        yield f"Found too, and blocking nothing: {found}. `opcov report --verbose` lists them."
 
 
 def _remarks(run: RunRecord) -> Iterator[str]:

@@ -121,11 +121,12 @@ def report(
     run: flags.StoredRun = flags.OUT,
     weights: flags.Weights = None,
     xla_source: flags.XlaSource = None,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Write a stored run's page, tables and guides again. No backend is needed."""
     from opcov.cli import stored_runs
 
-    stored_runs.report(run, weights, xla_source)
+    stored_runs.report(run, weights, xla_source, verbose)
 
 
 @app.command()

@@ -33,7 +33,7 @@ def guide(model: str, folder: Path) -> None:
         print(text, end="")
 
 
-def report(location: Path, weights: Path | None, xla_checkout: Path | None) -> None:
+def report(location: Path, weights: Path | None, xla_checkout: Path | None, verbose: bool) -> None:
     run = read_run(location)
     if weights:
         models = [trace.model for trace in run.traces]
@@ -41,7 +41,7 @@ def report(location: Path, weights: Path | None, xla_checkout: Path | None) -> N
     if xla_checkout:
         run = what_ifs.with_sources(run, XlaSource(xla_checkout).locate)
     folder = location if location.is_dir() else location.parent
-    _save(run, folder)
+    _save(run, folder, verbose)
     if location.name == output_files.PREVIOUS:
         location.unlink()
 
@@ -50,12 +50,12 @@ def merge(shards: list[Path], out: Path) -> None:
     _save(merging.merge({str(shard): read_run(shard) for shard in shards}), out)
 
 
-def _save(run: RunRecord, folder: Path) -> None:
+def _save(run: RunRecord, folder: Path, verbose: bool = False) -> None:
     output_files.refuse_foreign(
         output_files.of_check(folder, (trace.model for trace in run.traces))
     )
     Run(run).save(folder)
-    print_summary(run)
+    print_summary(run, verbose)
     print_next_steps(run, folder)
 
 

@@ -126,9 +126,9 @@ def test_every_blocker_has_a_short_repro_that_opcov_ran(runs, backend):
         ("torchax", "aten.avg_pool2d", "`ceil_mode=True`: it passes with `False`"),
         ("torchax", "aten.convolution", "`groups=2`: it passes with `1`"),
         ("torchax", "aten.logcumsumexp", "`dim=-1`: it passes with `0`"),
-        ("torchax", "aten.special_erfcx", "The values of `x0`"),
+        ("torchax", "aten.special_erfcx", "The values of `self` (`x0` in the repro)"),
         on("torch_xla", "torch_xla", "aten.index_fill", "holds a negative number"),
-        on("torch_xla", "torch_xla", "aten.roll", "A size of 0 in `x0.shape[0]`"),
+        on("torch_xla", "torch_xla", "aten.roll", "A size of 0 in dimension 0 of `self`"),
     ],
 )
 def test_the_trigger_is_found(runs, backend, op, trigger):
@@ -140,7 +140,8 @@ def test_a_missing_in_place_op_gets_its_twin_and_the_place_to_register_it(runs):
     guide = Run.load(runs["torchax"]["folder"]).guide("latent_scale_head")
     assert "aten::exp_(Tensor(a!) self)" in guide
     assert "torch.ops.aten.exp_: op_base.InplaceOp(torch.ops.aten.exp)," in guide
-    assert "**Verified** on the failing call: run the out-of-place twin" in guide
+    assert "has not been through the gate: run the out-of-place twin" in guide
+    assert "Verified" not in guide
     assert "**On `device:cpu`** these calls are: ok" in guide
 
 

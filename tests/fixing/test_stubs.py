@@ -1,5 +1,6 @@
 """Repros of faults injected into the CPU, against trivial stand-ins."""
 
+import re
 import unittest
 from unittest import mock
 
@@ -69,3 +70,15 @@ def test_a_large_mask_does_not_keep_a_repro_from_being_written():
     found = explained(suppress, mask, "index_put_")
     assert "[3, 50000]" in found.repro
     assert len(found.repro) < 2000
+
+
+def test_a_trigger_names_the_argument_and_says_what_is_in_it():
+    def softmax(_, scores, dim, *rest):
+        return scores.softmax(dim)
+
+    q, mask = torch.randn(3, 4), torch.ones(3, 3, dtype=torch.bool).tril(-1)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    backend = cpu_backend(_safe_softmax=softmax)
+    case = cases_of(lambda q, mask: attend(q, q * 2, q * 3, attn_mask=mask), q, mask)[-1]
+    found = explain(backend, ExplainJob(case, check_case(backend, case).causes[0]))
+    assert any(re.match(r"`attn_mask` .* hides a whole row", each) for each in found.triggers)

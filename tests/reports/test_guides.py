@@ -5,6 +5,7 @@ from markdown_it import MarkdownIt
 from sample_run import HOSTILE, sample_run
 
 from opcov import Run
+from opcov.reports.terminal import print_summary
 
 
 @pytest.fixture(scope="module")
@@ -64,3 +65,15 @@ def test_a_notebook_gets_tables(run):
     assert "silently wrong" in html
     assert "&lt;img" in html
     assert "<img" not in html
+
+
+def test_a_summary_of_many_models_has_only_the_findings(capsys):
+    print_summary(sample_run())
+    brief = capsys.readouterr().out
+    print_summary(sample_run(), verbose=True)
+    full = capsys.readouterr().out
+    assert (
+        "Found too, and blocking nothing: 1 CPU fallback, 1 slow model, 1 harmless fault" in brief
+    )
+    for remark in ("decoder.py:22", "falls back to the CPU", "No live run of"):
+        assert (remark in brief, remark in full) == (False, True)
