@@ -1,9 +1,11 @@
 """What a live object of a Python backend leads to: functions, constants, tables and classes.
 
-This follows the objects that importing left behind, so a constant that another file sets, or a
-registration made in a loop, counts as what it came to.
+The gate asks this to find the ops that a change affects, and the cache to find the verdicts that
+an edit outdates. It follows the objects that importing left behind, so a constant that another file
+sets, or a registration made in a loop, counts as what it came to.
 """
 
+import dis
 import functools
 import inspect
 import os
@@ -21,6 +23,11 @@ from opcov.records.gate import Line
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _BOOKKEEPING = ("__doc__", "__firstlineno__", "__annotations__")
+_CODE_PARTS = (
+    *("co_name", "co_code", "co_exceptiontable", "co_names", "co_varnames", "co_freevars"),
+    *("co_argcount", "co_posonlyargcount", "co_flags"),
+)
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _PLAIN = (str, bytes, int, float, complex, type(None))
 # The libraries whose other objects, such as dtypes and ops, are told apart by their `repr`.
 _NAMED = ("torch", "numpy", "jax", "jaxlib", "ml_dtypes", "builtins", "enum", "re")
@@ -121,22 +128,21 @@ class Reach:
         code = function.__code__
         held = [*_cells(function), *filter(callable, vars(function).values())]
         names = tuple(dict.fromkeys(name for each in _codes(code) for name in each.co_names))
-        if not code.co_filename.startswith(self._folder):
+        if not self._holds(code.co_filename):
             label = (function.__module__, function.__qualname__, code.co_firstlineno)
             return _Node(label, tuple(filter(callable, held)), names=names)
         spaces = [function.__globals__]
-        # A function may import one of the package's modules itself.
-        spaces += [vars(sys.modules[n]) for n in names if self._owns(n) and n in sys.modules]
+        if any(_IMPORT in each.co_code[::2] for each in _codes(code)):
+            # It may import one of the package's modules itself, and by a relative name.
+            last = {name.rpartition(".")[2] for name in names}
+            spaces += [vars(m) for m in self.loaded() if m.__name__.rpartition(".")[2] in last]
         for space in spaces:
             for value in (space[name] for name in names if name in space and name != "__file__"):
                 held.append(value)
                 is_own = isinstance(value, ModuleType) and self._owns(value.__name__)
                 if is_own and not any(vars(value) is known for known in spaces):
                     spaces.append(vars(value))
-        bodies = [
-            (c.co_name, c.co_code, c.co_names, c.co_varnames, c.co_argcount, c.co_flags)
-            for c in _codes(code)
-        ]
+        bodies = [getattr(each, part, None) for each in _codes(code) for part in _CODE_PARTS]
         constants = [
             sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
             for each in _codes(code)
@@ -152,6 +158,11 @@ class Reach:
 
     def _owns(self, module: str | None) -> bool:
         return (module or "").partition(".")[0] in self._modules
+
+    def _holds(self, file: str) -> bool:
+        """The folder may be site-packages, which holds other libraries too."""
+        top = self._relative(file).partition(os.sep)[0].removesuffix(".py")
+        return file.startswith(self._folder) and self._owns(top)
 
     def _relative(self, file: str) -> str:
         return file.removeprefix(self._folder)

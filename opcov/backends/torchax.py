@@ -29,11 +29,12 @@ from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall, restoring
 from opcov.backends.jaxprs import program_of
 from opcov.backends.reachable_code import Reach
 from opcov.backends.registry import describe
+from opcov.backends.shared_code import SourceTree
 from opcov.calls import gradients, operations
 from opcov.calls.aten_names import label
 from opcov.calls.exporting import as_tensor
 from opcov.records.backends import Setting, Settings
-from opcov.records.gate import Entry, Outline, Program
+from opcov.records.gate import Entry, Line, Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
 from opcov.records.op_names import base_name, without_overload
@@ -70,7 +71,7 @@ class Torchax(Adapter):
         for table in ("jaten", "jtorch"):
             importlib.import_module(f"{self.import_name}.ops.{table}")
         # Read now, since a maintainer may edit the files while the check runs.
-        self._source = fingerprint.SourceTree(self.package, "ops")
+        self._source = SourceTree(self.package, "ops")
         self._asked: set[Any] = set()
         self._asked_by_jax: set[Any] = set()
         self._in_jax = 0
@@ -117,16 +118,25 @@ class Torchax(Adapter):
         return tuple(sorted(set(map(_key_name, asked))))
 
     def code(self) -> Code:
-        self._source.parse()
-        found: dict[str, list[Any]] = {}
+        place, opaque = (str(self._source.root), [self.import_name]), self._opaque()
+        reach, in_table = Reach(*place, opaque), set[Line]()
+        found: dict[str, list[Any]] = defaultdict(list)
         for name in _TABLES:
             for key, operator in getattr(self.env, name, {}).items():
-                behind = self._source.digest_of(operator.func.__wrapped__)
-                found.setdefault(_key_name(key), []).append((name, _flags(operator), behind))
+                behind, lines, _ = reach.of((operator.func.__wrapped__, _flags(operator)))
+                found[_key_name(key)].append((name, behind))
+                in_table.update(lines)
         entries = {key: fingerprint.digest(parts) for key, parts in found.items()}
-        core = fingerprint.digest(self._source.core_digest(), self.env.config)
+        registry = self.package.ops.ops_registry
+        beside_table = Reach(*place, (*opaque, registry.all_aten_ops, registry.all_torch_functions))
+        shared = self._source.shared_code(beside_table, in_table)
+        core = fingerprint.digest(shared.digest, self.env.config)
         whole = fingerprint.digest(self._source.whole_digest(), sorted(entries.items()))
-        return Code(core, whole, entries, self._source.anchors, self._source.core_by_file())
+        return Code(core, whole, entries, shared.anchors, shared.by_file)
+
+    def _opaque(self) -> tuple[object, ...]:
+        """These lead to every lowering, and what a call takes from them is noted as it runs."""
+        return self.env, type(self.env).load_ops
 
     def outline(self, root: str, modules: Collection[str]) -> Outline:
         methods = defaultdict(list)
@@ -134,7 +144,7 @@ class Torchax(Adapter):
             if inspect.isfunction(method) and _is_operation(key := f"torch.Tensor.{name}"):
                 methods[key].append(method)
         apart = [method for own in methods.values() for method in own]
-        reach = Reach(root, modules, (self.env, type(self.env).load_ops), apart)
+        reach = Reach(root, modules, self._opaque(), apart)
         found: dict[str, tuple[Any, dict[str, bool]]] = {k: (m[0], {}) for k, m in methods.items()}
         for name in _TABLES:
             for key, operator in getattr(self.env, name, {}).items():

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, to keep `--help` quick."""
 
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -184,6 +185,8 @@ def main() -> None:
     # Leave by the same orderly path as Ctrl-C, which removes scratch files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     guard_streams()
+    # Reading traces makes millions of objects that last, which each collection would go over.
+    gc.set_threshold(200_000)
     try:
         app(prog_name="opcov")
     except OpcovError as error:

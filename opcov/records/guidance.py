@@ -39,7 +39,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Breakage:
-    """What a backend's patcher is told of a blocker."""
+    """What is known of a blocker when fixes are proposed for it."""
 
     lowerings: tuple[Lowering, ...]
     pieces: tuple[Piece, ...]

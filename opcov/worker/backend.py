@@ -262,6 +262,7 @@ def _call_as_exported(
             break
         args.pop()
     if len(args) < len(call.args):
+        # If this fails too, the error to report is that of the call as the model made it.
         with contextlib.suppress(Exception):
             return invoke(replace(call, args=args), slots, devices, seed)
     raise error

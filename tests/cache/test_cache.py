@@ -1,14 +1,16 @@
 """The verdict cache: its store, and the digests that say when a verdict is outdated."""
 
-import runpy
+import importlib
 import sqlite3
-import types
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
-from opcov.backends.fingerprint import SourceTree
+from opcov.backends.reachable_code import Reach
+from opcov.backends.shared_code import SourceTree
 from opcov.cache.store import Store
 from opcov.cache.verdicts import Cache
 from opcov.records.jobs import Code, Survey
@@ -112,20 +114,27 @@ def first(x):
 @op("second")
 def second(x):
     return x * 3
+def imported(x):
+    return x * 5
+@op("importing")
+def importing(x):
+    from .table import imported as alias
+    return alias(x)
 """
 
 
-def digests(folder, source):
-    file = folder / "package" / "ops" / "table.py"
-    file.parent.mkdir(parents=True)
-    file.write_text(source)
-    tree = SourceTree(types.SimpleNamespace(__file__=folder / "package" / "__init__.py"), "ops")
-    tree.parse()
-    found = {name: tree.digest_of(f) for name, f in runpy.run_path(str(file))["TABLE"].items()}
-    core = tree.core_digest()
-    tree.parse()
-    assert tree.core_digest() == core
-    return found | {"core": core}
+def digests(folder, source, later="from package.ops import table"):
+    """By entry of the table, and of the shared code. Nothing imports the file `later`."""
+    (folder / "package" / "ops").mkdir(parents=True)
+    for file, text in {"__init__": "", "ops/table": source, "ops/later": later}.items():
+        (folder / "package" / f"{file}.py").write_text(text)
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(folder)]):
+        table = importlib.import_module("package.ops.table").TABLE
+        reach = Reach(str(folder), ["package"], [table])
+        found = {name: reach.of(function) for name, function in table.items()}
+        in_table = {line for _, lines, _ in found.values() for line in lines}
+        shared = SourceTree(sys.modules["package"], "ops").shared_code(reach, in_table)
+    return {name: each[0] for name, each in found.items()} | {"core": shared.digest}
 
 
 @pytest.mark.parametrize(
@@ -139,10 +148,20 @@ def digests(folder, source):
         (SOURCE.replace('@op("second")\n', ""), {"second"}),
         (SOURCE.replace("LIMIT = 1", "LIMIT = 2"), {"core"}),
         (SOURCE.replace("return 2", "return 3"), {"core"}),
-        (SOURCE + "def abs(x):\n    return x", {"core", "first"}),
+        (SOURCE + "def abs(x):\n    return x", {"first"}),
+        (SOURCE.replace("def second(x)", "def second(x, /)"), {"second"}),
+        (SOURCE.replace("x * 5", "x * 6"), {"importing"}),
+        (SOURCE + "@op('second')\ndef hidden(x):\n    return x", {"core"}),
         (SOURCE + "def find(name):\n    return globals()[name]", {"core"}),
     ],
 )
 def test_an_edit_outdates_what_can_reach_it(tmp_path, source, changed):
     before, after = digests(tmp_path / "before", SOURCE), digests(tmp_path / "after", source)
     assert {key for key in before | after if before.get(key) != after.get(key)} == changed
+
+
+def test_a_helper_of_code_that_is_not_imported_yet_is_shared(tmp_path):
+    later = "from package.ops import table\ndef late(x):\n    return table.helper(x)"
+    before = digests(tmp_path / "before", SOURCE, later)
+    after = digests(tmp_path / "after", SOURCE.replace("x + 1", "x + 2"), later)
+    assert {key for key in before if before[key] != after[key]} == {"first", "core"}

@@ -40,6 +40,7 @@ LAYERS = (
     LayerError(HOSTILE, 0.3, 5e-7, is_onset=True),
     LayerError("(output)", 0.5, 9e-7),
 )
+UNTRACED_BECAUSE = f"no such file, {'which the loader asked for, ' * 15}at models/lost.py:12"
 ON_TORCHAX = {
     "pooler": {"status": "blocked", "blockers": (POOL,)},
     HOSTILE: {"status": "blocked", "blockers": (POOL, CONV)},
@@ -102,7 +103,7 @@ def sample_run():
         for k in range(100, 170)
     )
     traces = {name: rows.TraceRow(name, {"torch": "2.9"}, ()) for name in ON_TORCHAX}
-    obstacle = Obstacle("data", "no such file", "Download the data.")
+    obstacle = Obstacle("data", UNTRACED_BECAUSE, "Download the data.")
     traces["lost"] = replace(traces["lost"], group="models", obstacle=obstacle)
     example = rows.Explained(
         triggers=("`ceil_mode=True`: it passes with `False`.",),

@@ -8,7 +8,19 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from helpers import ROOT
 from playwright.sync_api import expect, sync_playwright
-from sample_run import CONV, DIFF, HOSTILE, MANY, OTHER_CALLS, POOL, REPRO, SOURCE, TIES, sample_run
+from sample_run import (
+    CONV,
+    DIFF,
+    HOSTILE,
+    MANY,
+    OTHER_CALLS,
+    POOL,
+    REPRO,
+    SOURCE,
+    TIES,
+    UNTRACED_BECAUSE,
+    sample_run,
+)
 
 from opcov import Run
 from opcov.formats.runfile import read_run
@@ -153,6 +165,10 @@ def test_what_was_not_checked(page):
         assert wanted in text
     for wanted in ("a custom op", HOSTILE, "1 not traced (1 data)", "Download the data."):
         assert wanted in text
+
+
+def test_why_a_model_was_not_traced_is_whole_and_has_its_line(page):
+    assert UNTRACED_BECAUSE in visit(page, "unchecked")
 
 
 def test_a_model_that_is_not_ready_is_explained(page):

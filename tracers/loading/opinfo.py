@@ -49,6 +49,7 @@ def entries() -> dict[str, Any]:
 def summary(name: str) -> tuple[int, tuple[str, ...]]:
     """How many samples an entry has, and the ops that some of them come to on the CPU."""
     entry, samples, log = entries()[name], [], OpLog()
+    # This is only an index. An op for which it finds no case leaves a gate inconclusive.
     with contextlib.suppress(Exception):
         samples = list(entry.sample_inputs("cpu", _dtype(entry, None)))
     for sample in samples[:: len(samples) // _SUMMARISED + 1]:

@@ -12,8 +12,8 @@ import torch
 
 from opcov.backends import lowering_library
 from opcov.backends.base import restoring_members
+from opcov.backends.candidate_fixes import edits_for
 from opcov.backends.jax_patches.draft import CLASSES, TENSOR, Draft
-from opcov.backends.jax_patches.proposals import Target, proposals
 from opcov.calls import operations
 from opcov.calls.aten_names import label
 from opcov.records.guidance import Breakage, Candidate, Combined, Edit, Fix, FixTarget, Piece
@@ -73,7 +73,7 @@ class Patcher:
         """An edit that is no longer proposed has been made needless by those before it."""
         draft = Draft(self._folder)
         for edit in {edit.summary: edit for edit in edits}.values():
-            made = (d for s, d in proposals(draft, Target.of(edit.target)) if s == edit.summary)
+            made = (d for s, d in edits_for(draft, edit.target) if s == edit.summary)
             draft = next(made, draft)
         texts = {f"{self._folder.name}/{file}": text for file, text in draft.texts.items()}
         return Combined(draft.diff(), texts)
@@ -93,7 +93,7 @@ class Patcher:
     def _cures(
         self, base: Draft, target: FixTarget, obstacle: Callable[[], str | None], further: int
     ) -> Iterator[tuple[tuple[Edit, ...], Draft]]:
-        for summary, draft in proposals(base, Target.of(target)):
+        for summary, draft in edits_for(base, target):
             edit = Edit(target, summary)
             try:
                 with self._applied(draft):

@@ -1,7 +1,6 @@
 """The bundled models' calls, indexed so that a gate decodes only those that it needs."""
 
 import contextlib
-import gc
 import inspect
 import zlib
 from collections import Counter, defaultdict
@@ -54,12 +53,7 @@ def load(is_cached: bool) -> Calls:
         head, _, body = (path.read_bytes() if is_cached else b"").partition(b"\n")
         if head == b"%s %d" % (stamp, zlib.crc32(body)):
             return msgspec.msgpack.decode(body, type=Calls)
-    # Millions of objects are made and none is dropped, so the collector would only go over them.
-    gc.disable()
-    try:
-        calls = _read(files)
-    finally:
-        gc.enable()
+    calls = _read(files)
     if is_cached:
         body = msgspec.msgpack.encode(calls)
         with contextlib.suppress(OpcovError):

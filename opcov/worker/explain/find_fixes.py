@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import itertools
 import pkgutil
 import textwrap
@@ -14,6 +15,7 @@ import torch
 
 from opcov.backends import lowering_library
 from opcov.backends.base import Adapter
+from opcov.backends.candidate_fixes import cures_for
 from opcov.backends.registry import describe
 from opcov.calls import operations
 from opcov.calls.arguments import REFUSALS
@@ -56,7 +58,7 @@ def find_remedy(backend: Backend, job: RemedyJob) -> Remedy:
     gradients = [gradient_trial(trial) for trial in trials if trial.call.wrt]
     # A converter has a table of its own, which no cure goes into.
     converts = backend.converts(job.cases[0].call)
-    if not converts and (cure := _first_cure(backend, lowering.op, [*trials, *gradients])):
+    if not converts and (cure := _first_cure(backend, lowering, [*trials, *gradients])):
         remedy = replace(remedy, cure=cure, verified_on=len(job.cases))
         backend.notify(remedy)
     if describe(backend.adapter.name).patcher:
@@ -99,7 +101,7 @@ def _piece(adapter: Adapter, source: str) -> Piece | None:
     if not (line.isdigit() and path.suffix == ".py" and path.is_file()):
         return None
     text = path.read_text(encoding="utf-8")
-    for node in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)):
+    for node in (node for node in ast.walk(_parsed(text)) if isinstance(node, ast.FunctionDef)):
         if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == int(line):
             lines = text.split("\n")[int(line) - 1 : node.end_lineno]
             cut = [f"# and {len(lines) - _PIECE_LINES} more lines"] * (len(lines) > _PIECE_LINES)
@@ -107,6 +109,11 @@ def _piece(adapter: Adapter, source: str) -> Piece | None:
             shown = textwrap.dedent("\n".join(lines[:_PIECE_LINES]))
             return Piece(source, tuple(ops), "\n".join((shown, *cut)))
     return None
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: str) -> ast.Module:
+    return ast.parse(text)
 
 
 def _suffices(backend: Backend, job: RemedyJob, trials: list[Trial]) -> bool | None:
@@ -136,7 +143,17 @@ def find_fix(backend: Backend, job: FixJob) -> Candidate | None:
         return None
 
     trials = [Trial.of(reduced(case) or case) for case in job.cases]
-    ops = dict.fromkeys(each.op for each in job.lowerings)
+    breakage = _breakage(backend, job.lowerings, trials)
+    if job.shipped:
+        breakage = replace(breakage, shipped=(job.shipped,))
+    # A backend whose source is laid out in an unknown way lacks what an edit looks for.
+    with contextlib.suppress(OSError, StopIteration, IndexError, AttributeError):
+        return _patcher(backend.adapter).fix(breakage, obstacle, job.refused)
+    return None
+
+
+def _breakage(backend: Backend, lowerings: tuple[Lowering, ...], trials: list[Trial]) -> Breakage:
+    ops = dict.fromkeys(each.op for each in lowerings)
     overloads = dict.fromkeys(name for op in ops for t in trials for name in _overloads(op, t))
     host = {
         at
@@ -144,18 +161,14 @@ def find_fix(backend: Backend, job: FixJob) -> Candidate | None:
         for at, argument in enumerate(trial.call.args)
         if trial.host.intersection(Call("", [argument]).inputs)
     }
-    breakage = Breakage(
-        job.lowerings,
-        _pieces(backend.adapter, job.lowerings),
+    return Breakage(
+        lowerings,
+        _pieces(backend.adapter, lowerings),
         tuple(overloads),
         tuple(dict.fromkeys(trial.call.op for trial in trials)),
         tuple(sorted(host)),
-        (job.shipped,) if job.shipped else tuple(c for op in ops for c in _shipped(op, trials)),
+        tuple(each for op in ops for each in _shipped(op, trials)),
     )
-    # A backend whose source is laid out in an unknown way lacks what an edit looks for.
-    with contextlib.suppress(OSError, StopIteration, IndexError, AttributeError):
-        return _patcher(backend.adapter).fix(breakage, obstacle, job.refused)
-    return None
 
 
 def combine_fixes(backend: Backend, job: CombineJob) -> Combined:
@@ -172,32 +185,17 @@ def _shipped(op: str, trials: list[Trial]) -> Iterator[tuple[str, ...]]:
     return iter(dict.fromkeys(found))
 
 
-def _first_cure(backend: Backend, op: str, trials: list[Trial]) -> Cure | None:
-    for cure in _candidates(backend, op, trials):
-        with contextlib.suppress(Exception), backend.adapter.curing(cure):
-            if (parts := _parts_if_cured(backend, trials)) is not None:
-                return replace(cure, parts=() if cure.kind in ("detour", "lowering") else parts)
+def _first_cure(backend: Backend, lowering: Lowering, trials: list[Trial]) -> Cure | None:
+    for cure in cures_for(_breakage(backend, (lowering,), trials), backend.adapter.cure_kinds):
+        try:
+            with backend.adapter.curing(cure):
+                parts = _parts_if_cured(backend, trials)
+        except (*REFUSALS, Uncheckable, AttributeError, operations.UnknownOperation):
+            # A cure is a guess, and one that cannot be registered or judged is none.
+            continue
+        if parts is not None:
+            return replace(cure, parts=() if cure.kind in ("detour", "lowering") else parts)
     return None
-
-
-def _candidates(backend: Backend, op: str, trials: list[Trial]) -> Iterator[Cure]:
-    overloads = dict.fromkeys(name for trial in trials for name in _overloads(op, trial))
-    kinds = backend.adapter.cure_kinds
-    if "lowering" in kinds:
-        yield from (Cure("lowering", ops) for ops in _shipped(op, trials))
-    for name in overloads:
-        if "twin" in kinds and op.endswith("_") and not op.endswith("__"):
-            yield Cure("twin", (name,))
-        if (
-            "decomposition" in kinds
-            and operations.resolve(name) in torch._decomp.decomposition_table
-        ):
-            yield Cure("decomposition", (name,))
-    if "detour" in kinds:
-        # The narrowest detour first, and the model's own calls last.
-        calls = tuple(dict.fromkeys(trial.call.op for trial in trials))
-        for ops in filter(None, dict.fromkeys((tuple(overloads), (op,), calls))):
-            yield Cure("detour", ops)
 
 
 def _overloads(op: str, trial: Trial) -> list[str]:

@@ -13,7 +13,7 @@ from opcov.backends import lowering_library
 from opcov.backends.base import Evidence, InnerCall
 from opcov.backends.converted_calls import Snippet
 from opcov.calls import aten_names, operations
-from opcov.calls.arguments import BACKEND, Unsupported, encode, tensors_in
+from opcov.calls.arguments import BACKEND, REFUSALS, Unsupported, encode, tensors_in
 from opcov.calls.execute import invoke, run_on_cpu
 from opcov.records.cases import Call
 from opcov.records.op_groups import TAKES_CPU_TENSORS, TAKES_LENGTHS
@@ -91,7 +91,8 @@ def _has_two_faults(failure: Assessment, moved: Assessment) -> bool:
 
 def _moving_changes_an_input(backend: Backend, trial: Trial) -> bool:
     moved = (tensor for slot, tensor in trial.tensors.items() if slot not in trial.host)
-    with contextlib.suppress(Exception):
+    # A move that raises is the call's own error, and is blamed as that.
+    with contextlib.suppress(*REFUSALS):
         return not all(same_values(t, backend.download(backend.adapter.upload(t))) for t in moved)
     return False
 
@@ -212,6 +213,7 @@ def inner_calls(backend: Backend, trial: Trial, label: str) -> list[InnerCall]:
 
     announced: list[Lowering] = []
     adapter = backend.adapter
+    # The call's error is its verdict already. This is after the calls that came before it.
     with backend.answering(trial.call, label), contextlib.suppress(Exception):
         if backend.converts(trial.call):
             snippet = Snippet(trial.tensors, trial.views, trial.call)

@@ -14,8 +14,9 @@ from typing import Any, Literal
 import torch
 
 from opcov.backends.base import Evidence
-from opcov.calls.arguments import tensors_in
+from opcov.calls.arguments import REFUSALS, tensors_in
 from opcov.calls.aten_names import label
+from opcov.calls.operations import UnknownOperation
 from opcov.records.cases import Case
 from opcov.records.verdicts import Slowness, Verdict
 from opcov.worker.backend import Backend
@@ -41,10 +42,8 @@ def slowness_of(backend: Backend, case: Case, verdict: Verdict) -> tuple[Slownes
         return ()
     key = _kind_of(case, verdict)
     if key not in _known:
-        _known[key] = ()
-        with contextlib.suppress(Exception):
-            trial = Trial.of(size_reduction.reduced(case) or case).without_views()
-            _known[key] = tuple(_blamed(backend, trial))
+        trial = Trial.of(size_reduction.reduced(case) or case).without_views()
+        _known[key] = tuple(_blamed(backend, trial))
     return _known[key]
 
 
@@ -62,7 +61,7 @@ def _blamed(backend: Backend, trial: Trial) -> Iterator[Slowness]:
         return
     name = label(trial.call.op)
     for inner in reversed(inner_calls(backend, trial, name)):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*REFUSALS, UnknownOperation):
             if not inner.declined and _slowness(backend, as_trial(inner))[0] == kind:
                 yield Slowness(kind, inner.lowering)
                 return
@@ -93,7 +92,7 @@ def _grows(backend: Backend, trial: Trial, length: int, size: int) -> bool:
     long = length * math.ceil(_LONG / length)
     # Arguments such as a view's shape must grow too, but a kernel size that is equal must not.
     for with_arguments in (False, True):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*REFUSALS, MemoryError):
 
             def measure(new: int, with_arguments: bool = with_arguments) -> int:
                 program = backend.program(_stretched(trial, length, new, with_arguments))

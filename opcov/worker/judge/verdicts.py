@@ -39,7 +39,11 @@ def run_case(backend: Backend, job: CaseJob) -> Verdict:
 
     def check(case: Case, on: Backend = backend) -> Verdict:
         verdict = check_case(on, case, job.after_crash, job.full_size, job.budget, job.before)
-        return replace(verdict, slow=slowness_of(on, case, verdict))
+        try:
+            return replace(verdict, slow=slowness_of(on, case, verdict))
+        except Exception as error:
+            note = f"opcov could not tell whether it is slow: {one_line(error, 120)}"
+            return replace(verdict, notes=(*verdict.notes, note))
 
     verdict = _on_originals(backend, job, check) if job.originals else check(job.case)
     return replace(verdict, asked=backend.adapter.take_lookups())

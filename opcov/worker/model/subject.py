@@ -153,6 +153,7 @@ class LiveModel(Live):
 
     def _copy(self) -> Model:
         if self._is_copied:
+            # A module that cannot be copied, for whatever reason of its own, is built again.
             with contextlib.suppress(Exception):
                 return replace(self._pristine, module=copy.deepcopy(self._pristine.module))
         model, self._spare = self._spare or self._build(), None

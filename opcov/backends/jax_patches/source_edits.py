@@ -1,11 +1,11 @@
-"""The kinds of fix to try for a broken or missing op, the likeliest first. None uses the CPU."""
+"""Each kind of candidate fix as an edit to the source of torchax or torch_xla2."""
 
 import ast
 import inspect
 import keyword
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,22 +71,13 @@ def _callable(name: str) -> Any:
 Proposal = tuple[str, Draft]
 
 
-def proposals(draft: Draft, target: Target) -> Iterator[Proposal]:
-    kinds: tuple[Callable[[Draft, Target], Iterator[Proposal]], ...] = (
-        *(_shipped, _hints, _host_tensors, _write_back, _twin, _sibling, _removal),
-        *(_decomposition, _composite, _namesake, _reference),
-    )
-    for kind in kinds:
-        yield from kind(draft, target)
-
-
-def _shipped(draft: Draft, target: Target) -> Iterator[Proposal]:
+def use_shipped_lowering(draft: Draft, target: Target) -> Iterator[Proposal]:
     for ops in target.shipped if draft.folder.name == lowering_library.BACKEND else ():
         names = _spans(dict.fromkeys(map(without_overload, ops)))
         yield f"use opcov's lowering of {names}", with_shipped(draft, ops)
 
 
-def _hints(draft: Draft, target: Target) -> Iterator[Proposal]:
+def accept_storage_hints(draft: Draft, target: Target) -> Iterator[Proposal]:
     names = dict.fromkeys(p.name for op in target.overloads for p in op._schema.arguments)
     for found in filter(None, map(draft.registration, target.keys)):
         function, arguments = found.function, found.function.args
@@ -106,7 +97,7 @@ def _header_end(draft: Draft, found: Any) -> int:
     return next(n for n in numbers if re.search(r"\)( -> .*)?:( +#.*)?$", lines[n - 1]))
 
 
-def _host_tensors(draft: Draft, target: Target) -> Iterator[Proposal]:
+def move_host_tensors(draft: Draft, target: Target) -> Iterator[Proposal]:
     if not target.host_positions:
         return
     summary = "move the tensors that are on the CPU to the device first"
@@ -149,7 +140,7 @@ def _wraps_twins(draft: Draft) -> bool:
     return isinstance(table, ast.Dict) and isinstance(table.values[0], ast.Call)
 
 
-def _write_back(draft: Draft, target: Target) -> Iterator[Proposal]:
+def write_result_back(draft: Draft, target: Target) -> Iterator[Proposal]:
     """An in-place op's JAX lowering can only return its result."""
     is_possible = _in_place_packet(target) and _wraps_twins(draft) and len(target.keys) == 1
     found = draft.registration(target.keys[0]) if is_possible else None
@@ -161,7 +152,7 @@ def _write_back(draft: Draft, target: Target) -> Iterator[Proposal]:
         yield f"write the result of `{found.function.name}` back to its argument", edited
 
 
-def _twin(draft: Draft, target: Target) -> Iterator[Proposal]:
+def use_out_of_place_twin(draft: Draft, target: Target) -> Iterator[Proposal]:
     if (packet := _in_place_packet(target)) and draft.table(LOWERINGS, _TWINS):
         for name in (packet.__name__[:-1], f"{packet.__name__}functional"):
             if hasattr(torch.ops.aten, name):
@@ -184,7 +175,7 @@ def _stem(op: Any) -> str:
     return _AFFIXES.sub("", getattr(op, "overloadpacket", op).__name__)
 
 
-def _sibling(draft: Draft, target: Target) -> Iterator[Proposal]:
+def share_sibling_lowering(draft: Draft, target: Target) -> Iterator[Proposal]:
     """The lowering of another overload, or of the same op under another name."""
     if target.keys or not target.overloads:
         return
@@ -205,7 +196,7 @@ def _cleared(draft: Draft, target: Target) -> Draft:
     return draft
 
 
-def _removal(draft: Draft, target: Target) -> Iterator[Proposal]:
+def delete_override(draft: Draft, target: Target) -> Iterator[Proposal]:
     for name in target.methods:
         summary = f"delete the tensor class's own `{name}`, since PyTorch's is right"
         yield summary, draft.without_method(name)
@@ -214,7 +205,7 @@ def _removal(draft: Draft, target: Target) -> Iterator[Proposal]:
         yield f"delete the backend's own {names}, since PyTorch's decomposition is right", edited
 
 
-def _decomposition(draft: Draft, target: Target) -> Iterator[Proposal]:
+def use_decomposition(draft: Draft, target: Target) -> Iterator[Proposal]:
     known = torch._decomp.decomposition_table
     names = (
         name for name in ("DECOMPOSITIONS", "EXTRA_DECOMP") if draft.table(DECOMPOSITIONS, name)
@@ -243,7 +234,7 @@ def _with_lowering(
     return draft.without(op).with_function(LOWERINGS, name, "\n".join((*lines, body)))
 
 
-def _composite(draft: Draft, target: Target) -> Iterator[Proposal]:
+def use_composite_kernel(draft: Draft, target: Target) -> Iterator[Proposal]:
     """For an overload that a lowering of its whole packet catches, and was not written for."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     composites = [op for op in target.overloads if op.has_kernel_for_dispatch_key(key)]
@@ -254,7 +245,7 @@ def _composite(draft: Draft, target: Target) -> Iterator[Proposal]:
         yield f"let PyTorch build {_spans(composites)} from other ops", draft
 
 
-def _namesake(draft: Draft, target: Target) -> Iterator[Proposal]:
+def use_jax_namesake(draft: Draft, target: Target) -> Iterator[Proposal]:
     """JAX's function of the same name. An argument that it lacks is refused, never ignored."""
     if len(target.overloads) != 1 or target.overloads[0]._schema.is_mutable:
         return
@@ -282,7 +273,7 @@ def _namesake(draft: Draft, target: Target) -> Iterator[Proposal]:
         yield f"lower `{op}` to `{spelt}`", _with_lowering(draft, op, [], parameters, body)
 
 
-def _reference(draft: Draft, target: Target) -> Iterator[Proposal]:
+def use_python_reference(draft: Draft, target: Target) -> Iterator[Proposal]:
     """PyTorch's Python reference for the function that the models call, where that is this op."""
     stems = set(map(_stem, target.overloads))
     for call in target.calls:
