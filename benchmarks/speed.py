@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from agreement import BACKENDS, kept, run_live
@@ -36,16 +37,19 @@ def build():
     model.classifier[1] = torch.nn.{layer}()
     return model, (torch.randn(1, 3, 224, 224),)
 """
-SCRIPTS, FILE, EDITED = "Whole-model scripts", "A model file, cold", "It again, one layer edited"
+SCRIPTS, EXPORTING, DEFAULT = "Eager scripts", "Export scripts", "Cold, default modes"
+FILE, EDITED = "A model file, cold", "It again, one layer edited"
+# What a row is a share of, if not of the eager scripts.
+BASES = {DEFAULT: (SCRIPTS, EXPORTING), FILE: (FILE,), EDITED: (FILE,)}
 
 
 def one_round(backend: BackendSpec, traces: Path) -> Iterator[tuple[str, Cost]]:
-    with measured() as today, ThreadPoolExecutor(Resources().worker_count()) as pool:
-        # The largest first, as opcov takes them, so that no core is left alone at the end.
-        list(
-            pool.map(lambda model: run_live(backend, "eager", "float32", [model]), reversed(MODELS))
-        )
-    yield SCRIPTS, today
+    for row, mode in ((SCRIPTS, "eager"), (EXPORTING, "export")):
+        with measured() as today, ThreadPoolExecutor(Resources().worker_count()) as pool:
+            # The largest first, as opcov takes them, so that no core is left alone at the end.
+            script = partial(run_live, backend, mode, "float32")
+            list(pool.map(script, ([model] for model in reversed(MODELS))))
+        yield row, today
     with tempfile.TemporaryDirectory() as name:
         folder, file = Path(name), Path(name, "model.py")
 
@@ -57,7 +61,7 @@ def one_round(backend: BackendSpec, traces: Path) -> Iterator[tuple[str, Cost]]:
 
         yield "Cold, eager", check("live", "eager", *MODELS)
         yield "The same models again", check("live", "eager", *MODELS)
-        yield "Cold, default modes", check("default", "eager,export", *MODELS)
+        yield DEFAULT, check("default", "eager,export", *MODELS)
         yield "Cold, eager, from stored traces", check("stored", "eager", traces)
         for row, layer in ((FILE, "Hardswish"), (EDITED, "GELU")):
             file.write_text(MODEL_FILE.format(layer=layer))
@@ -75,14 +79,14 @@ def kept_round(backend: BackendSpec, folder: Path, number: int) -> dict[str, Cos
 def report(name: str, rounds: list[dict[str, Cost]]) -> None:
     print(f"{name}, the median of {len(rounds)}")
     for row in rounds[0]:
-        base = FILE if row in (FILE, EDITED) else SCRIPTS
-        ratios = [each[row].seconds / each[base].seconds for each in rounds]
+        bases = BASES.get(row, (SCRIPTS,))
+        ratios = [each[row].seconds / sum(each[b].seconds for b in bases) for each in rounds]
         cost = Cost(
             statistics.median(each[row].seconds for each in rounds),
             max(each[row].peak_gib for each in rounds),
         )
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"  {row}: {cost}, {statistics.median(ratios):.2f} ({spread}) of '{base}'")
+        print(f"  {row}: {cost}, {statistics.median(ratios):.2f} ({spread}) of {' + '.join(bases)}")
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ def guide(layout: Layout, model: str) -> str:
         ),
     ]
     if trace.notes:
-        parts.append(f"Traced as: {code('; '.join(trace.notes))}")
+        parts.append(f"About this trace: {code('; '.join(trace.notes))}")
     if obstacle := trace.obstacle:
         parts.append(f"Not traced ({obstacle.cause}). The way out: {code(obstacle.way_out)}")
     if blockers := layout.blockers(model):

@@ -52,7 +52,9 @@ class Snippet:
         self._leaves, self._structure = pytree.tree_flatten(results[len(views)])
         written = {storage_of(t) for each in log.dispatches for _, t in each.written}
         self._written = [slot for slot, t in self._slots.items() if storage_of(t) in written]
-        self.draws = any(torch.Tag.nondeterministic_seeded in d.op.tags for d in log.dispatches)
+        seeded = (d for d in log.dispatches if torch.Tag.nondeterministic_seeded in d.op.tags)
+        # Attention has that tag for its dropout, which is mostly off.
+        self.draws = any(each.arguments.get("dropout_p") != 0 for each in seeded)
         layouts = [(slot, t.shape, t.dtype, t.stride()) for slot, t in tensors.items()]
         # Snippets of one form are one program.
         self.form = repr((self._calls, layouts))

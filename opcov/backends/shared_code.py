@@ -17,7 +17,6 @@ from types import ModuleType
 
 from opcov.backends.fingerprint import digest, files_of
 from opcov.backends.reachable_code import Reach
-from opcov.records.gate import Line
 
 # Decorators that do no more than wrap or register the function that they are given.
 _CONTAINED = re.compile(r"(op|register_function|op_base\.\w+)(\(.*)?", re.DOTALL)
@@ -39,17 +38,15 @@ class SourceTree:
     def whole_digest(self) -> str:
         return digest([hashlib.sha256(content).digest() for content in self._contents.values()])
 
-    def shared_code(self, reach: Reach, in_table: Collection[Line]) -> "SharedCode":
-        """`in_table` are the functions that the table leads to. `reach` must not enter it."""
-        return SharedCode(self._contents, self._folder, reach, in_table)
+    def shared_code(self, reach: Reach) -> "SharedCode":
+        """`reach` must not enter the table of lowerings."""
+        return SharedCode(self._contents, self._folder, reach)
 
 
 class SharedCode:
     """Digests of what is shared, and names for the functions that outlast edits elsewhere."""
 
-    def __init__(
-        self, contents: dict[str, bytes], folder: str, reach: Reach, in_table: Collection[Line]
-    ) -> None:
+    def __init__(self, contents: dict[str, bytes], folder: str, reach: Reach) -> None:
         statements = {file: _statements(file, content) for file, content in contents.items()}
         near = {file for file in contents if os.path.dirname(file) == folder}
         can_split = near & set(reach.files()) if not _is_reflective(statements, near) else set()
@@ -60,13 +57,10 @@ class SharedCode:
         self.anchors: dict[str, str] = {}
         for file, node in ((file, n) for file, nodes in statements.items() for n in nodes):
             owner = ""
-            if file in can_split and isinstance(node, ast.FunctionDef):
-                # One that is registered, and not in the table, is used in some other way.
-                is_known = not node.decorator_list or (file, _first_line(node)) in in_table
-                if is_known and _stands_alone(node):
-                    owner = node.name
-                    own.append((file, node))
-            if not owner:
+            if file in can_split and isinstance(node, ast.FunctionDef) and _stands_alone(node):
+                owner = node.name
+                own.append((file, node))
+            else:
                 shared[file].append(node)
             for function in (each for each in ast.walk(node) if isinstance(each, _FUNCTIONS)):
                 counts[owner] += 1

@@ -34,7 +34,7 @@ from opcov.calls import gradients, operations
 from opcov.calls.aten_names import label
 from opcov.calls.exporting import as_tensor
 from opcov.records.backends import Setting, Settings
-from opcov.records.gate import Entry, Line, Outline, Program
+from opcov.records.gate import Entry, Outline, Program
 from opcov.records.guidance import Cure
 from opcov.records.jobs import Code
 from opcov.records.op_names import base_name, without_overload
@@ -118,18 +118,18 @@ class Torchax(Adapter):
         return tuple(sorted(set(map(_key_name, asked))))
 
     def code(self) -> Code:
-        place, opaque = (str(self._source.root), [self.import_name]), self._opaque()
-        reach, in_table = Reach(*place, opaque), set[Line]()
-        found: dict[str, list[Any]] = defaultdict(list)
-        for name in _TABLES:
-            for key, operator in getattr(self.env, name, {}).items():
-                behind, lines, _ = reach.of((operator.func.__wrapped__, _flags(operator)))
-                found[_key_name(key)].append((name, behind))
-                in_table.update(lines)
+        place, registry = (
+            (str(self._source.root), [self.import_name]),
+            self.package.ops.ops_registry,
+        )
+        registered = (registry.all_aten_ops, registry.all_torch_functions)
+        reach, found = Reach(*place, self._opaque()), defaultdict(list)
+        # The converter reads the registry, and not the environment's tables.
+        for at, table in enumerate((*(getattr(self.env, n, {}) for n in _TABLES), *registered)):
+            for key, operator in table.items():
+                found[_key_name(key)].append((at, reach.of(operator)[0]))
         entries = {key: fingerprint.digest(parts) for key, parts in found.items()}
-        registry = self.package.ops.ops_registry
-        beside_table = Reach(*place, (*opaque, registry.all_aten_ops, registry.all_torch_functions))
-        shared = self._source.shared_code(beside_table, in_table)
+        shared = self._source.shared_code(Reach(*place, (*self._opaque(), *registered)))
         core = fingerprint.digest(shared.digest, self.env.config)
         whole = fingerprint.digest(self._source.whole_digest(), sorted(entries.items()))
         return Code(core, whole, entries, shared.anchors, shared.by_file)

@@ -294,11 +294,15 @@ class Pool:
                 seconds = time.monotonic() - worker.began_at
                 done = Done(worker.batch.popleft(), result, worker.notes, seconds)
                 worker.jobs_done += 1
-                busy.remove(worker)
-                if worker.batch:
-                    pending[tag and tag(done.job)].appendleft(worker.batch)
-                if not isinstance(result, Lost):
-                    self._release(worker, single_use or getattr(done.job, "spoils_worker", False))
+                is_spent = single_use or getattr(done.job, "spoils_worker", False)
+                is_alive = not isinstance(result, Lost) and self._keeps(worker, is_spent)
+                if is_alive and worker.batch:
+                    self._begin(worker)
+                else:
+                    busy.remove(worker)
+                    self._idle += [worker] * is_alive
+                    if worker.batch:
+                        pending[tag and tag(done.job)].appendleft(worker.batch)
                 yield done
                 break
 
@@ -321,12 +325,14 @@ class Pool:
         with contextlib.suppress(OSError):
             worker.connection.send(worker.batch[0])
 
-    def _release(self, worker: Worker, single_use: bool) -> None:
-        worn = worker.memory() > min(self.limits.recycle_bytes, self.limits.memory_bytes // 2)
-        if single_use or worn or worker.jobs_done >= _RECYCLE_JOBS:
+    def _keeps(self, worker: Worker, is_spent: bool) -> bool:
+        """Ends a worker that is used up. The rest of a batch needs what its first job prepared."""
+        memory = worker.memory()
+        is_worn = memory > self.limits.recycle_bytes or worker.jobs_done >= _RECYCLE_JOBS
+        if is_spent or memory > self.limits.memory_bytes // 2 or (is_worn and not worker.batch):
             self._server.reap(worker)
-        else:
-            self._idle.append(worker)
+            return False
+        return True
 
     def _attend(self, worker: Worker) -> tuple[bool, Any]:
         """Whether the worker's job is over, and its result."""

@@ -132,8 +132,7 @@ def digests(folder, source, later="from package.ops import table"):
         table = importlib.import_module("package.ops.table").TABLE
         reach = Reach(str(folder), ["package"], [table])
         found = {name: reach.of(function) for name, function in table.items()}
-        in_table = {line for _, lines, _ in found.values() for line in lines}
-        shared = SourceTree(sys.modules["package"], "ops").shared_code(reach, in_table)
+        shared = SourceTree(sys.modules["package"], "ops").shared_code(reach)
     return {name: each[0] for name, each in found.items()} | {"core": shared.digest}
 
 
@@ -151,7 +150,7 @@ def digests(folder, source, later="from package.ops import table"):
         (SOURCE + "def abs(x):\n    return x", {"first"}),
         (SOURCE.replace("def second(x)", "def second(x, /)"), {"second"}),
         (SOURCE.replace("x * 5", "x * 6"), {"importing"}),
-        (SOURCE + "@op('second')\ndef hidden(x):\n    return x", {"core"}),
+        (SOURCE + "@op('second')\ndef hidden(x):\n    return x", set()),
         (SOURCE + "def find(name):\n    return globals()[name]", {"core"}),
     ],
 )

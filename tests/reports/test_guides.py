@@ -36,7 +36,8 @@ def test_an_incomplete_model_is_never_said_to_run_right(run):
 
 def test_a_status_has_its_grounds_and_its_routes(run):
     guide = run.guide("trainer")
-    assert "a live run through jax_value_and_grad, 7 calls left out" in guide
+    assert "the model itself was run, through `jax_value_and_grad`" in guide
+    assert "leaves out 7 more" in guide
     assert "fails through `loss.backward()`: `it has no grad_fn`" in guide
     assert "`host_read` at `decoder.py:22`, 8 times. Keep it on the device." in guide
 

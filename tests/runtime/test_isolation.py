@@ -95,7 +95,7 @@ def test_no_worker_outlives_the_main_process(tmp_path, number):
     assert "Traceback" not in main.communicate()[1]
     assert len(children) >= 3
     wait_until(lambda: all(map(is_gone, children)))
-    assert not list((tmp_path / "out").iterdir())
+    assert (tmp_path / "out/run.json").exists() == (number == signal.SIGINT)
     if number == signal.SIGINT:
         assert main.returncode == 130
         assert not list(Path(tmp_path, "scratch").iterdir())

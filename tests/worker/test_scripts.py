@@ -134,7 +134,7 @@ def test_faults_of_indexing_are_blamed_there_and_the_workaround_ports_the_script
         "torchax/view.py:NarrowInfo.transform_tensor": ["torch.Tensor.__eq__", "torch.cat"],
     }
     assert row["way_out"] == {"changes": [], "workaround": ["lowering", "backward"]}
-    assert "mends indexing" in (tmp_path / "opcov-out/guides/script.md").read_text()
+    assert "replaces the faulty lowerings" in (tmp_path / "opcov-out/guides/script.md").read_text()
 
     printed = [
         subprocess.check_output(
