@@ -20,7 +20,8 @@ def program_of(closed: Any, form: object) -> Program:
     parts = [repr(form).encode(), *_parts(closed)]
     is_opaque = any(part.endswith(b"_callback") for part in parts)
     digest = "" if is_opaque else hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
-    return Program(digest, *_measure(closed.jaxpr))
+    results = tuple((tuple(each.shape), str(each.dtype)) for each in closed.out_avals)
+    return Program(digest, *_measure(closed.jaxpr), results)
 
 
 def _parts(value: Any) -> Iterator[bytes]:

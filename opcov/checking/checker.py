@@ -1,6 +1,7 @@
 """Checking traced models on one backend: every distinct case, then each whole model."""
 
 import contextlib
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from opcov.records.jobs import (
     ProbeJob,
     Table,
     TableJob,
+    TraceJob,
 )
 from opcov.records.options import Scope
 from opcov.records.traces import Trace
@@ -42,6 +44,8 @@ from opcov.runtime.worker_pool import Done, Lost, StartError
 
 # How many like verdicts must hold up in workers of their own.
 _ALONE = 4
+# How many cases are traced before the suspects among them run.
+_TRACED = 400
 _INTERRUPTED = "the run was interrupted"
 
 
@@ -184,20 +188,17 @@ class BackendChecker:
         # A model that runs live keeps its cases with one worker, which then has them compiled.
         telling = provisional.telling_cases() if provisional else ()
         early = [wanted.pop(case) for case in telling if case in wanted and case not in owners]
-        full_size = self._scope.full_size
-        batches = [
-            *self._prepared([[CaseJob(case, False, full_size, BUDGET)] for case in early]),
-            *self._prepared(in_batches(wanted.values(), owners, full_size)),
-        ]
+        batches = self._prepared(in_batches(wanted.values(), owners, self._scope.full_size))
         is_suspect = ("wrong", "error") if self.describe().order_matters else ()
         doubted, later = [], list[GraphJob]()
         # Models whose cases are all known have no worker to follow, and are left for last.
         checks.after(verdicts, verdicts)
         with (
             self._starting(),
-            progress(f"{self._spec.label} cases", sum(map(len, batches))) as advance,
+            progress(f"{self._spec.label} cases", len(early) + len(wanted)) as advance,
         ):
-            for done in self._pool.run(batches, tag=checks.tag, later=later):
+            rest = self._pool.run(batches, tag=checks.tag, later=later)
+            for done in itertools.chain(self._likeliest_failures_first(early), rest):
                 if isinstance(done.job, GraphJob):
                     checks.take(done)
                     continue
@@ -224,6 +225,22 @@ class BackendChecker:
                 verdicts[done.job.case.id] = verdict
                 self._keep(done.job, verdict)
         return verdicts
+
+    def _likeliest_failures_first(self, cases: Sequence[Case]) -> Iterator[Done]:
+        """Run them all, beginning with those that look wrong when they are only traced."""
+
+        def run(some: Iterable[Case]) -> Iterator[Done]:
+            jobs = [[CaseJob(case, False, self._scope.full_size)] for case in some]
+            return self._pool.run(self._prepared(jobs))
+
+        suspects = set[str]()
+        # A cluster has the workers to run them all at once.
+        for at in range(0, len(cases), _TRACED) if isinstance(self._pool, LocalWorkers) else ():
+            part = cases[at : at + _TRACED]
+            traced = self._pool.run([TraceJob(case)] for case in part)
+            suspects.update(done.job.case.id for done in traced if done.result)
+            yield from run(case for case in part if case.id in suspects)
+        yield from run(case for case in cases if case.id not in suspects)
 
     def _prepared(self, batches: list[list[CaseJob]]) -> list[list[CaseJob]]:
         return _converted_together(

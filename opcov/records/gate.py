@@ -109,6 +109,8 @@ class Program:
     steps: int
     # The elements that those touch.
     work: int
+    # The shape and dtype of each array that it gives.
+    results: tuple[tuple[tuple[int, ...], str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,12 @@ class CaseJob:
 
 
 @dataclass(frozen=True)
+class TraceJob:
+    handler = "opcov.worker.judge.trace_only:looks_wrong"
+    case: Case
+
+
+@dataclass(frozen=True)
 class ProbeJob:
     handler = "opcov.worker.vary.cases:run_probes"
     case: Case

@@ -55,6 +55,7 @@ CALLS = {
     "a sum in another dtype": (lambda m: m.sum(1, dtype=torch.float32), MASK),
     "narrowed indices": (lambda x, i: x.take_along_dim(i, 1), X, X.argsort(1)),
     "running statistics": (training_batch_norm, X, torch.zeros(4), torch.ones(4)),
+    "cutting by padding": (lambda x: torch.ops.aten.pad(x, [-1, 2]), X),
     "adaptive pooling": (lambda x: F.adaptive_max_pool2d(x, (3, 2)), X),
     "antialiasing": (lambda x: F.interpolate(x, (3, 3), mode="bicubic", antialias=True), Q),
     "a negative argument": (lambda x: torch.polygamma(1, x), X * 4),

@@ -4,13 +4,19 @@ import json
 import signal
 import subprocess
 
-from helpers import COMMAND, check
+import torch
+from helpers import COMMAND, cases_of, check
 
 from opcov.checking.provisional_ranking import ProvisionalRanking
+from opcov.checking.started_backends import start_backends
 from opcov.cli.output_files import PREVIOUS, set_run_aside
 from opcov.records.cases import Call, Case, TensorSpec
+from opcov.records.jobs import TraceJob
+from opcov.records.options import Scope
 from opcov.records.traces import Recording, Trace, Use
 from opcov.records.verdicts import Cause, Lowering, Verdict
+from opcov.runtime.environments import resolve_backend
+from opcov.runtime.resources import Resources
 
 MODELS = 20
 
@@ -65,3 +71,19 @@ def test_an_interrupted_run_writes_what_it_has_and_spares_the_last_whole_one(tmp
     # As the next check begins.
     set_run_aside(tmp_path)
     assert (tmp_path / PREVIOUS).read_bytes() == whole
+
+
+def test_tracing_alone_finds_what_is_missing_raises_or_has_another_dtype():
+    x = torch.randn(3, 4)
+    calls = {
+        "right": (torch.tanh, x),
+        "right in 32 bits": (torch.argmax, x),
+        "missing": (torch._is_all_true, x > 0),
+        "raises": (lambda x, w: torch.nn.functional.linear(input=x, weight=w), x, x + 1),
+        "another dtype": (lambda mask: mask.sum(1, dtype=torch.float32), x > 0),
+    }
+    names = {cases_of(*call)[-1].id: name for name, call in calls.items()}
+    jobs = [[TraceJob(cases_of(*call)[-1])] for call in calls.values()]
+    with start_backends([resolve_backend("torchax")], Scope(), Resources(1)) as started:
+        found = {names[done.job.case.id]: done.result for done in started.checkers[0].run(jobs)}
+    assert found == {name: not name.startswith("right") for name in calls}
