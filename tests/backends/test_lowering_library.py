@@ -48,6 +48,7 @@ CALLS = {
     "assigning by a list": (assigning(lambda: [0, 2], lambda _: 0), X),
     "assigning one row by a mask": (assigning(lambda m: m, lambda x: x[:1, 0] * 2), X, MASK),
     "copying a slice": (lambda x, y: x.copy_(y[0]), X, X + 1),
+    "copying to the CPU": (lambda x: torch.zeros(3, 4, 5).copy_(x), X),
     "a tensor of tensors": (lambda n: torch.tensor([n[0], n[1]], device=n.device), ROWS),
     "a tensor like another": (lambda x: x.new_tensor([1, 2]), X),
     "keywords of linear": (lambda x, w: F.linear(input=x, weight=w), X, X[0]),
@@ -61,6 +62,7 @@ CALLS = {
     "a negative argument": (lambda x: torch.polygamma(1, x), X * 4),
     "a polynomial": (torch.special.legendre_polynomial_p, X.tanh(), X.abs() * 6),
 }
+NOT_COMPILABLE = ("copying to the CPU",)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +79,8 @@ def verdicts():
 def test_it_cures(verdicts, name):
     before, eager, compiled = verdicts[name]
     assert before.outcome in ("wrong", "missing", "error")
-    assert (eager.outcome, compiled.outcome) == ("ok", "ok"), eager.detail or compiled.detail
+    assert eager.outcome == "ok", eager.detail
+    assert compiled.outcome == "ok" or name in NOT_COMPILABLE, compiled.detail
 
 
 @pytest.mark.parametrize("op", EVERY)

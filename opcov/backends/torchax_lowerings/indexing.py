@@ -117,6 +117,10 @@ def tolist(self: Any) -> Any:
 
 @op(torch.ops.aten.copy_, is_jax_function=False, is_view_op=True, needs_env=True)
 def _aten_copy(self: Any, src: Any, non_blocking: bool = False, env: Any = None) -> Any:
+  if not hasattr(self, "jax"):
+    # The destination is on the CPU.
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+      return self.copy_(env.j2t_copy(src.jax()))
   target = self.jax()
   values = env.to_xla(env.v2t_iso(src)).jax().astype(target.dtype)
   # In-place ops such as `unsqueeze_` come here too, with values of a new shape.
