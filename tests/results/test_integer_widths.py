@@ -17,7 +17,9 @@ from opcov.worker.judge.verdicts import check_case
         (lambda op, *args: op(*args), "ready"),
         (lambda op, *args: op(*args).int(), "incomplete"),
         (lambda op, *args: op(*args).int() + 1, "blocked"),
-        (lambda op, *args: op(*args).float(), "blocked"),
+        (lambda op, *args: op(*args).float(), "incomplete"),
+        (lambda op, *args: op(*args) + 0.25, "blocked"),
+        (lambda op, *args: op(*args).bool(), "blocked"),
     ],
 )
 def test_status(lowering, status):

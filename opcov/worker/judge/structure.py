@@ -66,22 +66,26 @@ def narrowings(reference: Reference, result: Result) -> list[str]:
     return sorted(pairs)
 
 
-def differs_only_in_width(reference: Reference, result: Result) -> bool:
+def differs_only_in_dtype(reference: Reference, result: Result) -> bool:
     """Whether the outputs are the CPU's integers, though some are of another dtype."""
 
-    def is_integer(value: Any) -> bool:
-        is_tensor = isinstance(value, torch.Tensor)
-        return is_tensor and not is_inexact(value) and value.dtype != torch.bool
+    def is_real(tensor: torch.Tensor) -> bool:
+        return not (tensor.is_complex() or tensor.dtype == torch.bool)
+
+    def is_integer(tensor: torch.Tensor) -> bool:
+        return is_real(tensor) and not tensor.is_floating_point()
 
     pairs = list(zip(reference.result.outputs, result.outputs, strict=False))
     if reference.written or result.misplaced or len(pairs) != len(reference.result.outputs):
         return False
     if not all(isinstance(each, torch.Tensor) for pair in pairs for each in pair):
         return False
-    others = [(a, b) for a, b in pairs if is_integer(a) and is_integer(b) and a.dtype != b.dtype]
-    return bool(others) and all(
-        torch.equal(a.long(), b.long()) if is_integer(a) and is_integer(b) else same_values(a, b)
-        for a, b in pairs
+    recast = [is_integer(a) and a.dtype != b.dtype and is_real(b) for a, b in pairs]
+    return any(recast) and all(
+        torch.equal(a.long(), b.long()) and torch.equal(a.double(), b.double())
+        if is_recast
+        else same_values(a, b)
+        for (a, b), is_recast in zip(pairs, recast, strict=True)
     )
 
 

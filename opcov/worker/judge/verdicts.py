@@ -26,7 +26,7 @@ from opcov.worker.judge.blame import (
 )
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.slowness import slowness_of
-from opcov.worker.judge.structure import differs_only_in_width
+from opcov.worker.judge.structure import differs_only_in_dtype
 from opcov.worker.trial import Trial
 
 # A failure at a reduced size is confirmed at full size, up to this many elements.
@@ -222,7 +222,7 @@ def _verdict(backend: Backend, found: Assessment) -> Verdict:
     elif outcome == "ok" and fallbacks:
         outcome = "fallback"
     own, result = own_lowering(backend, found), found.attempt.result
-    widths = outcome == "wrong" and result and differs_only_in_width(reference, result)
+    widths = outcome == "wrong" and result and differs_only_in_dtype(reference, result)
     return Verdict(
         outcome,
         detail,
