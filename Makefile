@@ -12,7 +12,7 @@ report: .venv/report.stamp
 
 # The judge's, the model check's and the gate's decisions, against the CPU. No backend is needed.
 QUICK := tests/records tests/results tests/fixing/test_stubs.py \
-	$(addprefix tests/gating/test_,diffs.py plan.py policy.py reports.py) \
+	$(addprefix tests/gating/test_,diffs.py passed_ops.py plan.py policy.py reports.py) \
 	$(addprefix tests/worker/test_,comparison.py judge.py whole_model.py)
 test-quick: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2 -m 'not long' $(QUICK)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.change import Change
 from opcov.gate.by_diff.checkout import Tree
+from opcov.gate.by_diff.passed_ops import PassedOps
 from opcov.gate.by_diff.session import Session
 from opcov.records.cases import Case
 from opcov.records.guidance import Candidate, Combined, CombineJob, FixJob
@@ -38,6 +39,8 @@ class Search:
     without_cases: Mapping[str, FixJob] = field(default_factory=dict)
     # The summaries of the fixes that were tried and left out, each with the reason.
     refused: dict[str, str] = field(default_factory=dict)
+    # The ops whose fixes the gate has passed so far.
+    passed: PassedOps = field(default_factory=PassedOps)
 
     def unpatched(self) -> Attempt:
         return self.attempt({})

@@ -72,7 +72,7 @@ class Fixer:
             return self._test_alone(defect, search.refused)
 
     def fix_all(self) -> Offer:
-        """One patch. A fix that keeps it from passing is left out, and the gate runs again."""
+        """One patch. A fix that keeps it from passing is left out, and the rest is gated again."""
         if not describe(self.backend).patcher:
             raise OpcovError(
                 f"opcov writes no fixes for {self.backend}. `opcov fix OP` gives a blocker's test."
@@ -116,7 +116,8 @@ class Fixer:
                 self.tell(f"  {summary}")
             first = LastRun({defect.first.op: list(cases.get(defect.id, ())) for defect in own})
             gate = ByDiff(search.session, attempt.change, repros=False, credits=False)
-            replace(gate, last_run=first, stops_early=True).compare(result := GateResult())
+            gate = replace(gate, last_run=first, passed=search.passed)
+            replace(gate, stops_early=len(summaries) == 1).compare(result := GateResult())
             reasons = {} if result.answer == "passed" else at_fault(attempt, result)
         for summary, why in {
             attempt.candidates[k].fix.summary: w for k, w in reasons.items()

@@ -209,7 +209,7 @@ def _build(info: BackendInfo, survey: Survey | None) -> str:
 # The rest runs on the nodes.
 
 
-class _Lane:
+class _NodeServer:
     """One subprocess worker, used by one Dask thread at a time."""
 
     def __init__(self, setup: _Setup) -> None:
@@ -227,34 +227,34 @@ class _Lane:
             self.close = stack.pop_all().close
 
 
-_lanes: dict[str, list[_Lane]] = {}
-_lanes_lock = threading.Lock()
+_servers: dict[str, list[_NodeServer]] = {}
+_servers_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def _lane(setup: _Setup) -> Iterator[_Lane]:
-    with _lanes_lock:
-        lanes = _lanes.setdefault(setup.run, [])
-        lane = next((lane for lane in lanes if lane.lock.acquire(blocking=False)), None)
-        if lane is None and not (lanes and setup.on_accelerator):
-            lanes.append(lane := _Lane(setup))
-            lane.lock.acquire()
-    if lane is None:
+def _free_server(setup: _Setup) -> Iterator[_NodeServer]:
+    with _servers_lock:
+        servers = _servers.setdefault(setup.run, [])
+        server = next((server for server in servers if server.lock.acquire(blocking=False)), None)
+        if server is None and not (servers and setup.on_accelerator):
+            servers.append(server := _NodeServer(setup))
+            server.lock.acquire()
+    if server is None:
         # An accelerator may admit only one process.
-        lane = lanes[0]
-        lane.lock.acquire()
+        server = servers[0]
+        server.lock.acquire()
     try:
-        yield lane
+        yield server
     finally:
-        lane.lock.release()
+        server.lock.release()
 
 
 def _release(run: str) -> None:
-    with _lanes_lock:
-        idle = [lane for lane in _lanes.get(run, ()) if lane.lock.acquire(blocking=False)]
-        _lanes[run] = [lane for lane in _lanes.get(run, ()) if lane not in idle]
-    for lane in idle:
-        lane.close()
+    with _servers_lock:
+        idle = [server for server in _servers.get(run, ()) if server.lock.acquire(blocking=False)]
+        _servers[run] = [server for server in _servers.get(run, ()) if server not in idle]
+    for server in idle:
+        server.close()
 
 
 class _Lease:
@@ -268,8 +268,8 @@ class _Lease:
 
 
 def _greet(setup: _Setup, lease: _Lease) -> tuple[BackendInfo, Survey | None]:
-    with _lane(setup) as lane:
-        return lane.node
+    with _free_server(setup) as server:
+        return server.node
 
 
 class _Parcel:
@@ -280,8 +280,11 @@ class _Parcel:
 
     def run(self, lease: _Lease) -> tuple[list[Done], str | None]:
         """The results, and the key of the survey that covers them, if one does."""
-        with _lane(self._setup) as lane, tempfile.NamedTemporaryFile(dir=lane.scratch) as file:
-            if (build := _build(*lane.node)) != self._setup.build:
+        with (
+            _free_server(self._setup) as server,
+            tempfile.NamedTemporaryFile(dir=server.scratch) as file,
+        ):
+            if (build := _build(*server.node)) != self._setup.build:
                 raise OpcovError(
                     f"A node joined with {build}, not {self._setup.build}. Install the same on all."
                 )
@@ -290,9 +293,9 @@ class _Parcel:
                 Path(file.name).write_bytes(self._graph)
                 jobs = [replace(jobs[0], path=Path(file.name))]
             results = [
-                replace(each, job=None) for each in lane.workers.run([jobs], self._single_use)
+                replace(each, job=None) for each in server.workers.run([jobs], self._single_use)
             ]
-            survey, later = lane.node[1], lane.workers.later
+            survey, later = server.node[1], server.workers.later
             if survey is None or survey.doubt or later.roots or later.is_in_doubt:
                 return results, None
             return results, survey.key

@@ -5,7 +5,7 @@ from typing import Literal
 
 from opcov.gate.policy import RIGHT, Comparison
 from opcov.records.cases import Case
-from opcov.records.gate import Program, Span
+from opcov.records.gate import Examination, Program, Span
 from opcov.records.verdicts import FAILURES, KINK
 
 # A program is many times slower with so many times the steps or the work, and at least this many.
@@ -26,9 +26,15 @@ class CaseRun(Comparison):
     # The base's first, then the head's.
     programs: tuple[Program | None, Program | None] = (None, None)
     executed: frozenset[Span] = frozenset()
+    # The keys that it looked up in the head's table, if the backend shows them.
+    asked: frozenset[str] | None = None
     # Its causes have been looked for, and a fresh worker has borne it out.
     is_blamed: bool = False
     is_confirmed: bool = False
+
+    def note_lookups(self, seen: Examination) -> None:
+        if seen.asked is not None:
+            self.asked = frozenset(seen.asked).union(self.asked or ())
 
     @property
     def is_same(self) -> bool:

@@ -115,6 +115,8 @@ class Plan:
         self.runs: list[CaseRun] = []
         # Set once it has shown a regression, after which its other cases could change no answer.
         self.is_settled = False
+        # Set if an earlier gate has run it to its end on the same code.
+        self.has_passed = False
         # Whether some of its changed statements have yet to run.
         self.is_searching = True
         self.spent = 0
@@ -131,7 +133,7 @@ class Plan:
     @property
     def tier(self) -> Tier | None:
         """That of its next batch, or None if it is at its end."""
-        if self.is_settled or not self._queue:
+        if self.is_settled or self.has_passed or not self._queue:
             return None
         tier = self._queue[0][0]
         if self.is_searching:

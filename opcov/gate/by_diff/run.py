@@ -16,6 +16,7 @@ from opcov.gate.by_diff.affected_ops import Affected, affected_by
 from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.change import Change
 from opcov.gate.by_diff.module_runs import module_jobs, run_modules
+from opcov.gate.by_diff.passed_ops import PassedOps
 from opcov.gate.by_diff.plan import plans_for
 from opcov.gate.by_diff.python_diff import spans_of
 from opcov.gate.by_diff.runner import Runner
@@ -41,8 +42,10 @@ class ByDiff:
     # Globs of the ops to keep to.
     ops: tuple[str, ...] = ()
     last_run: unblocked_models.LastRun = field(default_factory=unblocked_models.LastRun)
-    # For a caller that will mend the change and gate it again: end soon after a regression.
+    # For a caller that has no use for a change with a regression: end at the first.
     stops_early: bool = False
+    # For one that will take the faulty part out, and gate the rest.
+    passed: PassedOps = field(default_factory=PassedOps)
 
     def compare(self, result: GateResult) -> None:
         change, spec = self.change, self.session.spec
@@ -116,16 +119,21 @@ class ByDiff:
     ) -> None:
         session, change = self.session, self.change
         session.prepare(base, head, change, result)
-        affected = self._affected(base, head, result)
+        before, after = self._outline(base), self._outline(head)
+        affected = self._affected(before, after, result)
         plans = plans_for(affected.ops, session.corpus, self.last_run.by_op, head.converts)
         runner = Runner(session.plain, base, head, session.corpus, change.python, plans)
         runner.executed.update(started.executed)
+        for plan in (plan for plan in plans if self.passed.has(plan.op.op, after)):
+            plan.has_passed = True
+            runner.executed |= spans_of(plan.op.statements)
         self._set_deadline(runner, self.deadline)
         own, modules = list[Comparison](), 0
         if affected.has_modules:
             own, modules = self._run_modules(runner, affected, result)
+        executed_anyway = set(runner.executed)
         self._run_plans(runner)
-        if not (self.stops_early and runner.has_seen_enough):
+        if not (self.stops_early and runner.has_failed):
             result.gaps += self._gaps(runner)
         self._credit(runner, result, may_unblock=not any(e.is_regression for e in (*found, *own)))
         self._set_deadline(runner, math.inf)
@@ -146,19 +154,20 @@ class ByDiff:
             Tested(session.spec.name, change.base, ops, (), len(runs), ran, 0, modules)
         )
         result.notes += self._notes(runner)
+        self.passed.add(plans, after, result, change.python, executed_anyway)
 
-    def _affected(self, base: Build, head: Build, result: GateResult) -> Affected:
-        change, outlines = self.change, []
-        for build in (base, head):
-            job = OutlineJob(build.root or "", change.modules)
-            known = build.cache.recall("outline", Outline) if change.is_python else Outline()
-            outlines.append(known or build.ask(job))
-            build.cache.keep("outline", outlines[-1])
-        corpus = self.session.corpus
+    def _outline(self, build: Build) -> Outline:
+        known = build.cache.recall("outline", Outline) if self.change.is_python else Outline()
+        outline: Outline = known or build.ask(OutlineJob(build.root or "", self.change.modules))
+        build.cache.keep("outline", outline)
+        return outline
+
+    def _affected(self, before: Outline, after: Outline, result: GateResult) -> Affected:
+        change, corpus = self.change, self.session.corpus
         stems = {stem(op) for _, ops in corpus.entries.values() for op in ops}
         stems |= {stem(op) for kind in corpus.counts for op in kind}
         is_built = bool(self.session.against)
-        affected = affected_by(change, outlines[0], outlines[1], stems, is_built)
+        affected = affected_by(change, before, after, stems, is_built)
         if not self.ops:
             return affected
         kept = [e for e in affected.ops if any(matches(op, self.ops) for op in (e.op, *e.keys))]
@@ -237,7 +246,9 @@ class ByDiff:
         for file, *lines in self.change.cpp.strays:
             yield Gap("statement", prefix + file, (lines[0], lines[1]))
         for plan in plans:
-            is_judged = plan.is_settled or any(run.is_telling for run in plan.runs)
+            is_judged = (
+                plan.is_settled or plan.has_passed or any(run.is_telling for run in plan.runs)
+            )
             if (plan.op.needs_a_case or not plan.op.keys) and not (is_judged or is_cut):
                 yield Gap("op", plan.op.op)
 

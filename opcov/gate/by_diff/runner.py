@@ -27,8 +27,6 @@ _COMPILED, _ANYWAY = 1, 2
 _UNROLLED = 400
 # How many calls of a random op are drawn from, and the size at which that is quickest.
 _DRAWN, _DRAWN_SIZE = 8, 600
-# The work within which a plan finds most of the faults that it is going to find.
-_LIKELIEST = 400
 Placed = tuple[Plan, Batch, list[CaseRun]]
 
 
@@ -50,14 +48,12 @@ class Runner:
         self._watched: frozenset[Span] = frozenset()
 
     @property
-    def has_seen_enough(self) -> bool:
-        """Whether some op has failed, and the others have had their likeliest cases."""
-        is_past_likeliest = sum(plan.spent for plan in self.plans) >= _LIKELIEST * len(self.plans)
-        return is_past_likeliest and any(plan.is_settled for plan in self.plans)
+    def has_failed(self) -> bool:
+        return any(plan.is_settled for plan in self.plans)
 
     def run(self, tell: Callable[[], None], stops_early: bool = False) -> None:
         """Until the builds' deadline at most. It calls `tell` after each step."""
-        while time.time() < self.head.deadline and not (stops_early and self.has_seen_enough):
+        while time.time() < self.head.deadline and not (stops_early and self.has_failed):
             if not (batches := self._next_batches()):
                 return
             self.step(batches)
@@ -161,6 +157,7 @@ class Runner:
                 before, after = old[run.case.id], new[run.case.id]
                 run.programs = (before.program, after.program)
                 run.executed = frozenset(after.executed)
+                run.note_lookups(after)
                 is_own = after.host_op in (None, *changed) or before.program is not None
                 run.host = after.host if is_own and not before.host else None
 
@@ -183,6 +180,7 @@ class Runner:
             run.after = None if _is_undrawn(seen) else seen.verdict
             run.host, run.cpu_is_unreliable = seen.host or run.host, seen.cpu_is_unreliable
             run.executed |= {*seen.executed}
+            run.note_lookups(seen)
         doubted = [run for run in runs if run.needs_base]
         old = self.on_base(doubted)
         for run in doubted:
