@@ -6,7 +6,6 @@ Each runs in a forked process, and gets a line of JSON. Only to build a library'
 this borrow opcov's loader. Where the CPU's results depend on the seed, their values are not
 compared: they must be finite, and change between calls if the CPU's do. DTYPE is float32 for the
 model as it is. In bfloat16, the yardstick is how far the CPU's own result lies from that.
-On torch_xla, the aten ops that the variable OPS_ON_CPU lists run on the CPU.
 """
 
 import contextlib
@@ -22,7 +21,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torchvision  # noqa: F401  (torchax registers nms only if this came first)
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # The largest error, as a share of a tensor's largest value, with which a model runs right.
@@ -72,23 +70,6 @@ def loss_of(result: Any) -> torch.Tensor:
     return (first * weights.to(first.device)).sum()
 
 
-class OnCpu(TorchDispatchMode):
-    """Runs some aten ops on the CPU, which stands for having fixed them."""
-
-    def __init__(self, ops: list[str], device: str) -> None:
-        super().__init__()
-        # A lazy backend knows a view by the op that copies it.
-        self.ops, self.device = {*ops, *(op.removesuffix("_copy") for op in ops)}, device
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = (args, kwargs or {})
-        is_there = any(t.device.type != "cpu" for t in tree_leaves(given) if torch.is_tensor(t))
-        if not (is_there and str(func.overloadpacket) in self.ops):
-            return func(*given[0], **given[1])
-        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, given)
-        return tree_map_only(torch.Tensor, lambda t: t.to(self.device), func(*args, **kwargs))
-
-
 def run(
     target: str, mode: str, device: str, dtype: torch.dtype, seed: int = 1
 ) -> list[list[torch.Tensor]]:
@@ -102,8 +83,6 @@ def run(
     scope: Any = contextlib.nullcontext()
     if device == "jax":
         scope = sys.modules["torchax"].default_env()
-    elif device != "cpu" and (names := os.environ.get("OPS_ON_CPU")):
-        scope = OnCpu(names.split(), device)
     with scope:
         call = module.to(device)
         if mode == "jit" and device != "cpu":
