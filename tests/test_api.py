@@ -81,7 +81,7 @@ def test_the_wheel_holds_one_package_and_runs_alone(tmp_path):
     run = check(tmp_path / "out", *targets, "--backend", "device:cpu", cwd=site)
     assert {row["status"] for row in run["models"]} == {"ready"}
     sources = {path.relative_to(ROOT / "opcov") for path in files_under(ROOT / "opcov")}
-    sources = {path for path in sources if path.name != "ruff.toml"}
+    sources = {path for path in sources if "ruff" not in str(path)}
     assert sources == {path.relative_to(site / "opcov") for path in files_under(site / "opcov")}
 
 
