@@ -47,4 +47,6 @@ def _about(candidates: Mapping[str, Candidate], op: str) -> list[str]:
         names = (n for t in targets for own in (t.overloads, t.keys, *t.shipped) for n in own)
         return set(map(stem, names))
 
-    return [key for key, each in candidates.items() if stem(op) in stems(each)]
+    # A fix may bring another op's lowering with it, as digamma's does polygamma's.
+    registers = re.compile(rf"^\+.*\bops\.{re.escape(op)}\b", re.MULTILINE).search
+    return [k for k, c in candidates.items() if stem(op) in stems(c) or registers(c.fix.diff)]

@@ -96,3 +96,8 @@ def attempt_of(**functions):
 def test_only_the_fix_that_the_gate_faults_is_left_out(result, blamed):
     attempt = attempt_of(sin="def sin(x):\n  return x\n", cos="def cos(x):\n  return x\n")
     assert set(at_fault(attempt, result)) == blamed
+
+
+def test_an_op_that_a_fix_brings_with_it_is_put_down_to_that_fix():
+    attempt = attempt_of(sin="@op(torch.ops.aten.tan)\ndef tan(x): ...\n", cos="def cos(x): ...\n")
+    assert set(at_fault(attempt, GateResult(gaps=[Gap("unrun", "aten.tan")]))) == {"sin"}
