@@ -118,10 +118,8 @@ class Torchax(Adapter):
         return tuple(sorted(set(map(_key_name, asked))))
 
     def code(self) -> Code:
-        place, registry = (
-            (str(self._source.root), [self.import_name]),
-            self.package.ops.ops_registry,
-        )
+        place = (str(self._source.root), [self.import_name])
+        registry = self.package.ops.ops_registry
         registered = (registry.all_aten_ops, registry.all_torch_functions)
         reach, found = Reach(*place, self._opaque()), defaultdict(list)
         # The converter reads the registry, and not the environment's tables.

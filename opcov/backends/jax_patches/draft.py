@@ -49,7 +49,7 @@ class Draft:
         return self.texts.get(file) or (self.folder / file).read_text(encoding="utf-8")
 
     def statements(self, file: str) -> list[ast.stmt]:
-        return _parse(self.text(file))
+        return parsed(self.text(file))
 
     def diff(self) -> str:
         parts = []
@@ -238,7 +238,7 @@ def _lines(text: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse(text: str) -> list[ast.stmt]:
+def parsed(text: str) -> list[ast.stmt]:
     return ast.parse(text).body
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import functools
 import itertools
 import pkgutil
 import textwrap
@@ -16,6 +15,7 @@ import torch
 from opcov.backends import lowering_library
 from opcov.backends.base import Adapter
 from opcov.backends.candidate_fixes import cures_for
+from opcov.backends.jax_patches.draft import parsed, start_of
 from opcov.backends.registry import describe
 from opcov.calls import operations
 from opcov.calls.arguments import REFUSALS
@@ -101,19 +101,15 @@ def _piece(adapter: Adapter, source: str) -> Piece | None:
     if not (line.isdigit() and path.suffix == ".py" and path.is_file()):
         return None
     text = path.read_text(encoding="utf-8")
-    for node in (node for node in ast.walk(_parsed(text)) if isinstance(node, ast.FunctionDef)):
-        if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == int(line):
+    nodes = ast.walk(ast.Module(parsed(text), []))
+    for node in (node for node in nodes if isinstance(node, ast.FunctionDef)):
+        if start_of(node) == int(line):
             lines = text.split("\n")[int(line) - 1 : node.end_lineno]
             cut = [f"# and {len(lines) - _PIECE_LINES} more lines"] * (len(lines) > _PIECE_LINES)
             ops = sorted({each.op for each in adapter.lowerings() if each.source == source})
             shown = textwrap.dedent("\n".join(lines[:_PIECE_LINES]))
             return Piece(source, tuple(ops), "\n".join((shown, *cut)))
     return None
-
-
-@functools.lru_cache(maxsize=4)
-def _parsed(text: str) -> ast.Module:
-    return ast.parse(text)
 
 
 def _suffices(backend: Backend, job: RemedyJob, trials: list[Trial]) -> bool | None:

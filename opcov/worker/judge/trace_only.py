@@ -1,8 +1,7 @@
 """A first look at a case that compiles nothing, to find the cases that are worth running first.
 
-Tracing a lowering shows that it is missing, raises, or gives another shape or dtype, in a fifth of
-the time that running it takes. It may also raise only because the values are not known, so what it
-shows is never a verdict.
+Tracing a lowering shows that it is missing, raises, or gives another shape or dtype. It may also
+raise only because the values are not known, so what it shows is never a verdict.
 """
 
 from opcov.calls.arguments import short_name, tensors_in
