@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import torch
 
-from opcov.backends import jax_compile_overhead
 from opcov.backends.base import Adapter
+from opcov.backends.jax_speed import compile_overhead
 from opcov.backends.routes import (
     BACKWARD,
     Caller,
@@ -35,7 +35,7 @@ class JaxRoutes(Routes):
         self._interop = importlib.import_module(f"{adapter.package.__name__}.interop")
 
     def move(self, module: torch.nn.Module) -> None:
-        with jax_compile_overhead.placing_without_compiling():
+        with compile_overhead.placing_without_compiling():
             super().move(module)
 
     def of_a_script(self, takes_gradients: bool) -> list[Route]:

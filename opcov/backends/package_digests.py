@@ -20,6 +20,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from opcov.backends.fingerprint import digest
 
@@ -128,6 +129,15 @@ def is_installed(root: str) -> bool:
             ):
                 return False
     return True
+
+
+def is_as_shipped(package: ModuleType) -> bool:
+    """Whether it came from an index, and none of its source files has been edited since."""
+    root = os.path.dirname(package.__file__ or "")
+    sources = (path for path, _ in _walk(root, ()) if path.endswith(".py"))
+    return is_installed(root) and set(map(_hash, sources)) <= _recorded_hashes(
+        os.path.dirname(root)
+    )
 
 
 def _walk(path: str, skipped: tuple[str, ...]) -> Iterator[tuple[str, bool]]:

@@ -19,13 +19,14 @@ from torch.utils._pytree import tree_map
 
 from opcov.backends import (
     fingerprint,
+    interpreter_startup,
     jax_autograd,
-    jax_compile_overhead,
     jax_transforms,
     lowering_library,
     workaround_prelude,
 )
 from opcov.backends.base import Adapter, Dialect, Evidence, InnerCall, restoring_members
+from opcov.backends.jax_speed import compile_overhead
 from opcov.backends.jaxprs import program_of
 from opcov.backends.reachable_code import Reach
 from opcov.backends.registry import describe
@@ -87,7 +88,10 @@ class Torchax(Adapter):
             jax.config.update("jax_enable_x64", True)
         if self.settings.matmul_precision:
             jax.config.update("jax_default_matmul_precision", self.settings.matmul_precision)
-        jax_compile_overhead.lighten_compilation()
+        compile_overhead.lighten_compilation()
+        # The user's own code may have changed what JAX compiles a primitive to.
+        if not (self.settings.imports or interpreter_startup.patches()):
+            compile_overhead.share_programs()
         self.narrows = not jax.config.jax_enable_x64
         self.precision = jax.config.jax_default_matmul_precision or "default"
         self.platform = jax.default_backend()
@@ -244,7 +248,7 @@ class Torchax(Adapter):
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         # On a CPU, JAX adopts the memory that it is given.
         copy = tensor.detach().resolve_conj().resolve_neg().clone()
-        with self.env, jax_compile_overhead.placing_without_compiling():
+        with self.env, compile_overhead.placing_without_compiling():
             return copy.to("jax")
 
     def owns(self, tensor: torch.Tensor) -> bool:

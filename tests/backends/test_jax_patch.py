@@ -14,11 +14,11 @@ import jax, numpy as np
 from jax._src.interpreters import mlir
 import pytest
 
-from opcov.backends import jax_compile_overhead
+from opcov.backends.jax_speed import compile_overhead
 
 jax.__version__ = sys.argv[1] or jax.__version__
 original = mlir.make_ir_context
-jax_compile_overhead.lighten_compilation()
+compile_overhead.lighten_compilation()
 digest = hashlib.sha256()
 for length in range(1, int(sys.argv[2])):
     x = np.linspace(-3, 3, 2 * length, dtype="float32").reshape(2, length)

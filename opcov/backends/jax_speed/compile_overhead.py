@@ -11,12 +11,15 @@ import jax
 import numpy as np
 
 from opcov.backends import fingerprint, package_digests
+from opcov.backends.jax_speed import dispatch
 
 # A context keeps the types and constants of every program that was built in it.
 _PROGRAMS_PER_CONTEXT = 100
 _SLOW_SECONDS = 0.1
 # The releases of JAX whose private code the patch below was tested on.
 _KNOWN = ("0.4.35", "0.10.")
+# The one whose results were compared, bit for bit, with those of shared programs.
+_COMPARED = "0.10.2"
 
 
 def lighten_compilation() -> None:
@@ -36,6 +39,15 @@ def lighten_compilation() -> None:
     if make and jax.__version__.startswith(_KNOWN) and not os.environ.get("OPCOV_NO_JAX_PATCH"):
         contexts = (each for _ in itertools.count() for each in [make()] * _PROGRAMS_PER_CONTEXT)
         mlir.make_ir_context = contexts.__next__
+
+
+def share_programs() -> None:
+    """Not where the compiler itself may be what is tested: on an accelerator, or in a build."""
+    if os.environ.get("OPCOV_NO_JAX_PATCH") or [d.platform for d in jax.devices()] != ["cpu"]:
+        return
+    packages = (jax, importlib.import_module("jaxlib"))
+    if all(p.__version__ == _COMPARED and package_digests.is_as_shipped(p) for p in packages):
+        dispatch.install()
 
 
 def _for_this_compiler(parent: str) -> str | None:
