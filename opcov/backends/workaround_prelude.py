@@ -68,8 +68,13 @@ def detour(torchax: Any, function: Any) -> Callable[..., Any]:
                 if not torch.allclose(host, before, 0, 0, equal_nan=True)
             ]
             result = tree_map_only(torch.Tensor, to_jax, returned)
+        # Not with `copy_`, which may be the very op that takes the detour.
         for original, values in written:
-            original.copy_(values)
+            array = values.jax().astype(original.jax().dtype)
+            if isinstance(original, torchax.tensor.Tensor):
+                original._elem = array
+            else:
+                original.update(array)
         if function.__name__.partition(".")[0] in _HOST_LENGTHS:
             return result[0], returned[1]
         return result
