@@ -101,7 +101,8 @@ class Mutant:
     @property
     def edit(self) -> Edit:
         lines = tuple(self.source.encode().split(b"\n"))
-        return Edit(self.function, self.file, self.first - 1, self.last, lines)
+        # Some functions share a name.
+        return Edit(f"{self.function}:{self.first}", self.file, self.first - 1, self.last, lines)
 
 
 def draw(tree: dict[str, bytes], seed: int) -> list[Mutant]:

@@ -97,14 +97,7 @@ def mutant_trials(on: Session, options: Any) -> Trials:
         # Drawing imports OpInfo, so it is done once.
         path.write_text(json.dumps(list(map(vars, mutants.draw(tree, SEED)))))
     drawn = [mutants.Mutant(**row) for row in json.loads(path.read_text())][: options.count]
-    faults = [
-        Fault(
-            replace(each.edit, name=each.function),
-            each.op,
-            {"kind": each.kind, "change": each.change},
-        )
-        for each in drawn
-    ]
+    faults = [Fault(e.edit, e.op, {"kind": e.kind, "change": e.change}) for e in drawn]
     return fault_trials(faults, on, options)
 
 

@@ -101,6 +101,8 @@ class Adapter:
     export_route: str | None = None
     # Whether `take_lookups` tells which lowerings a call reached.
     shows_lookups = False
+    # Whether a higher matmul precision may change a result. On a CPU, XLA has only the one.
+    heeds_precision = True
     # Slow imports that do not import the backend, and that its builds can therefore share.
     preloads: tuple[str, ...] = ()
     # The class that knows how users run a whole module on this backend.

@@ -91,7 +91,7 @@ class Torchax(Adapter):
         compile_overhead.lighten_compilation()
         # The user's own code may have changed what JAX compiles a primitive to.
         if not (self.settings.imports or interpreter_startup.patches()):
-            compile_overhead.share_programs()
+            self.heeds_precision = not compile_overhead.share_programs()
         self.narrows = not jax.config.jax_enable_x64
         self.precision = jax.config.jax_default_matmul_precision or "default"
         self.platform = jax.default_backend()

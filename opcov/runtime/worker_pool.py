@@ -27,7 +27,8 @@ _POLL_SECONDS = 0.1
 _START_SECONDS = 600
 # Compilers keep what they built, so workers are replaced before that adds up.
 _RECYCLE_BYTES = 1792 << 20
-_RECYCLE_JOBS = 4000
+# Each program also holds several of a process's 65,530 memory mappings, which are slow to count.
+_RECYCLE_MAPPINGS, _COUNTED_EVERY = 30_000, 200
 # Every call makes and drops large arrays. With these, glibc reuses their memory and takes new
 # memory in huge pages, in place of a page fault for each 4 KiB. Compilers drop many small blocks.
 _ALLOCATOR = {
@@ -224,6 +225,7 @@ class Worker:
     weighed_at: float = 0
     log_start: int = 0
     tags: set[Hashable] = field(default_factory=set)
+    _mappings: int = 0
 
     def memory(self) -> int:
         """Resident memory, less mapped files, which the system can drop."""
@@ -232,6 +234,13 @@ class Worker:
         except psutil.Error:
             return 0
         return info.rss - getattr(info, "shared", 0)
+
+    def mappings(self) -> int:
+        """As they were last counted. Only Linux limits them, and lists them."""
+        if self.jobs_done % _COUNTED_EVERY == 0:
+            with contextlib.suppress(OSError):
+                self._mappings = Path(f"/proc/{self.process.pid}/maps").read_bytes().count(b"\n")
+        return self._mappings
 
 
 class Pool:
@@ -328,7 +337,7 @@ class Pool:
     def _keeps(self, worker: Worker, is_spent: bool) -> bool:
         """Ends a worker that is used up. The rest of a batch needs what its first job prepared."""
         memory = worker.memory()
-        is_worn = memory > self.limits.recycle_bytes or worker.jobs_done >= _RECYCLE_JOBS
+        is_worn = memory > self.limits.recycle_bytes or worker.mappings() > _RECYCLE_MAPPINGS
         if is_spent or memory > self.limits.memory_bytes // 2 or (is_worn and not worker.batch):
             self._server.reap(worker)
             return False

@@ -17,6 +17,7 @@ class Loads:
 
     def __init__(self) -> None:
         self._modules: set[str] = set()
+        self._latest = (0, "")
         self._files: set[str] = set()
         self._roots: set[str] = set()
         # torch writes a module of its own to the scratch folder, and a gate's builds lie there.
@@ -25,9 +26,10 @@ class Loads:
 
     def take(self) -> Loaded:
         """What was loaded since the last time."""
-        names = sys.modules.keys() - self._modules
-        if not names:
+        # This follows every job, and most import nothing.
+        if (latest := (len(sys.modules), next(reversed(sys.modules)))) == self._latest:
             return Loaded()
+        self._latest, names = latest, sys.modules.keys() - self._modules
         self._modules |= names
         modules = (getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in names)
         files = {file for file in modules if isinstance(file, str) and os.path.isabs(file)}

@@ -41,13 +41,15 @@ def lighten_compilation() -> None:
         mlir.make_ir_context = contexts.__next__
 
 
-def share_programs() -> None:
-    """Not where the compiler itself may be what is tested: on an accelerator, or in a build."""
+def share_programs() -> bool:
+    """False where the compiler itself may be what is tested: on an accelerator, or in a build."""
     if os.environ.get("OPCOV_NO_JAX_PATCH") or [d.platform for d in jax.devices()] != ["cpu"]:
-        return
+        return False
     packages = (jax, importlib.import_module("jaxlib"))
     if all(p.__version__ == _COMPARED and package_digests.is_as_shipped(p) for p in packages):
         dispatch.install()
+        return True
+    return False
 
 
 def _for_this_compiler(parent: str) -> str | None:

@@ -143,7 +143,7 @@ class Runner:
     def _trace(self, placed: Sequence[Placed]) -> None:
         # Other values leave a program as it is, and were only made where the two differ.
         traced = [r for _, batch, runs in placed if batch.variety != "values" for r in runs]
-        new = self.head.examine([run.case for run in traced], "trace", self._watched)
+        new = self._on_head(traced, "trace")
         for plan, batch, runs in placed:
             for run in runs:
                 run.reaches = batch.variety == "values" or _reaches(
@@ -163,7 +163,7 @@ class Runner:
 
     def _compare(self, runs: Sequence[CaseRun]) -> None:
         """Run the cases on the head, and on the base where that could show a regression."""
-        new = self.head.examine([run.case for run in runs], "glance", self._watched)
+        new = self._on_head(runs, "glance")
         # Judging a distribution takes seconds, so a few calls of each op stand for the others.
         random = [run.case for run in runs if _is_undrawn(new.get(run.case.id))]
         random.sort(key=lambda case: abs(size_of(case) - _DRAWN_SIZE))
@@ -191,6 +191,14 @@ class Runner:
                 is_lost = old[run.case.id].is_lost
                 run.is_lost = is_lost or (new[run.case.id].is_lost and not run.fails)
         self._compare_choices([run for run in runs if run.had_a_choice])
+
+    def _on_head(self, runs: Sequence[CaseRun], how: How) -> dict[str, Examination]:
+        """Watching slows a case, and is of no use in an op whose changed code has all run."""
+        searching = [plan.op for plan in self.plans if plan.is_searching]
+        ops, is_shared = {each.op for each in searching}, not all(each.keys for each in searching)
+        watched = {run.case.id: run.case for run in runs if is_shared or run.op in ops}
+        found = self.head.examine((r.case for r in runs if r.case.id not in watched), how)
+        return found | self.head.examine(watched.values(), how, self._watched)
 
     def on_base(self, runs: Sequence[CaseRun]) -> dict[str, Examination]:
         old = self.base.examine([run.case for run in runs], "run")

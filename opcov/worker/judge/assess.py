@@ -199,7 +199,7 @@ def _right_at_highest(backend: Backend, reference: Reference) -> bool:
         result = backend.attempt(reference.trial, reference.label).result
         return result is not None and not judge(reference, result, backend.adapter.narrows).problem
 
-    if backend.adapter.precision == "highest":
+    if backend.adapter.precision == "highest" or not backend.adapter.heeds_precision:
         return False
     with backend.adapter.precise():
         if not is_right():
