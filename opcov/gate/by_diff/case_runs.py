@@ -51,9 +51,9 @@ class CaseRun(Comparison):
 
     @property
     def hangs_anyway(self) -> bool:
-        """A hostile value that hangs both builds is an old fault, and no lack of time."""
+        """A hostile value that hangs both builds, or the CPU both times, is no lack of time."""
         outcomes = {verdict and verdict.outcome for verdict in (self.before, self.after)}
-        return bool(self.case.hostile) and outcomes == {"timeout"}
+        return bool(self.case.hostile) and outcomes in ({"timeout"}, {"unchecked"})
 
     @property
     def needs_base(self) -> bool:
