@@ -145,8 +145,10 @@ class ExamineJob:
 
     @property
     def patience(self) -> float:
-        """A hostile value may be a loop's bound. A hang that is blamed gets the whole limit."""
-        return 10 if self.case.hostile and self.how != "blame" else float("inf")
+        """A made-up value may be a loop's bound. A hang that is blamed gets the whole limit."""
+        if self.how == "blame" or self.ahead or not (self.case.hostile or self.case.probe):
+            return float("inf")
+        return 10 if self.case.hostile else 40
 
 
 @dataclass(frozen=True)

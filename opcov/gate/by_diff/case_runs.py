@@ -51,9 +51,10 @@ class CaseRun(Comparison):
 
     @property
     def hangs_anyway(self) -> bool:
-        """A hostile value that hangs both builds, or the CPU both times, is no lack of time."""
+        """A made-up case that hangs both builds, or the CPU both times, is no lack of time."""
         outcomes = {verdict and verdict.outcome for verdict in (self.before, self.after)}
-        return bool(self.case.hostile) and outcomes in ({"timeout"}, {"unchecked"})
+        is_made_up = bool(self.case.hostile or self.case.probe)
+        return is_made_up and outcomes in ({"timeout"}, {"unchecked"})
 
     @property
     def needs_base(self) -> bool:
