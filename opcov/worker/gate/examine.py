@@ -1,13 +1,12 @@
 """Tracing or running a case on one build, and noting which of its code that took."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
 from opcov.calls.arguments import short_name
 from opcov.records.cases import Case
 from opcov.records.gate import Examination, ExamineJob, SettingJob
-from opcov.records.jobs import BUDGET, Code, Survey
+from opcov.records.jobs import Code, Survey
 from opcov.records.verdicts import Verdict
 from opcov.worker.backend import Backend
 from opcov.worker.cache_key import survey
@@ -34,14 +33,15 @@ def run_examine(backend: Backend, job: ExamineJob) -> Examination:
     convert_ahead(backend, job.ahead)
     adapter.take_scripted()
     # A case that was made to be large is to run at that size.
-    is_large = case.probe is not None and sum(math.prod(t.shape) for t in case.tensors) > BUDGET
+    full_size = case.probe is not None
     with watching(job.root or root_of(backend), job.watched) as executed:
         if job.how == "trace":
             seen = _traced(backend, case)
-        elif job.how == "blame" or is_large:
-            seen = Examination(verdict=check_case(backend, case, full_size=case.probe is not None))
+        elif job.how == "blame":
+            seen = Examination(verdict=check_case(backend, case, full_size=full_size))
         else:
-            seen = Examination(verdict=check_without_blame(backend, case, job.how == "run"))
+            draws = job.how == "run"
+            seen = Examination(verdict=check_without_blame(backend, case, draws, full_size))
     for function in adapter.take_scripted():
         executed |= spans_in(function, job.root or root_of(backend), job.watched)
     is_shown = adapter.shows_lookups and not (job.how == "trace" and backend.converts(case.call))

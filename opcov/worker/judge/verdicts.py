@@ -111,12 +111,12 @@ def check_case(
         return Verdict("unchecked", detail, repeatable=False)
 
 
-def check_without_blame(backend: Backend, case: Case, draws: bool) -> Verdict:
+def check_without_blame(backend: Backend, case: Case, draws: bool, full_size: bool) -> Verdict:
     """The outcome alone. Finding the cause of a failure costs many times as much."""
     if case.unchecked is not None or case.reader is not None:
-        return check_case(backend, case)
+        return check_case(backend, case, full_size=full_size)
     try:
-        is_large = sum(math.prod(spec.shape) for spec in case.tensors) > BUDGET
+        is_large = not full_size and sum(math.prod(spec.shape) for spec in case.tensors) > BUDGET
         trial = Trial.of((is_large and size_reduction.reduced(case)) or case)
         found = assess(backend, trial, draws)
         if trial.call.wrt and found.outcome not in (*FAILURES, "unchecked"):
