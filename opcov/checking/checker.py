@@ -1,7 +1,6 @@
 """Checking traced models on one backend: every distinct case, then each whole model."""
 
 import contextlib
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -44,8 +43,6 @@ from opcov.runtime.worker_pool import Done, Lost, StartError
 
 # How many like verdicts must hold up in workers of their own.
 _ALONE = 4
-# How many cases are traced before the suspects among them run.
-_TRACED = 400
 _INTERRUPTED = "the run was interrupted"
 
 
@@ -197,8 +194,7 @@ class BackendChecker:
             self._starting(),
             progress(f"{self._spec.label} cases", len(early) + len(wanted)) as advance,
         ):
-            rest = self._pool.run(batches, tag=checks.tag, later=later)
-            for done in itertools.chain(self._likeliest_failures_first(early), rest):
+            for done in self._likeliest_failures_first(early, batches, checks, later):
                 if isinstance(done.job, GraphJob):
                     checks.take(done)
                     continue
@@ -226,21 +222,30 @@ class BackendChecker:
                 self._keep(done.job, verdict)
         return verdicts
 
-    def _likeliest_failures_first(self, cases: Sequence[Case]) -> Iterator[Done]:
-        """Run them all, beginning with those that look wrong when they are only traced."""
-
-        def run(some: Iterable[Case]) -> Iterator[Done]:
-            jobs = [[CaseJob(case, False, self._scope.full_size)] for case in some]
-            return self._pool.run(self._prepared(jobs))
-
-        suspects = set[str]()
+    def _likeliest_failures_first(
+        self,
+        early: Sequence[Case],
+        batches: list[list[CaseJob]],
+        checks: WholeModelChecks,
+        later: list[GraphJob],
+    ) -> Iterator[Done]:
+        """The early cases that look wrong when only traced, then the others, then the batches."""
+        jobs = {
+            case.id: CaseJob(
+                case, False, self._scope.full_size, originals=self._originals_of(case.id)
+            )
+            for case in early
+        }
         # A cluster has the workers to run them all at once.
-        for at in range(0, len(cases), _TRACED) if isinstance(self._pool, LocalWorkers) else ():
-            part = cases[at : at + _TRACED]
-            traced = self._pool.run([TraceJob(case)] for case in part)
-            suspects.update(done.job.case.id for done in traced if done.result)
-            yield from run(case for case in part if case.id in suspects)
-        yield from run(case for case in cases if case.id not in suspects)
+        traced = early if isinstance(self._pool, LocalWorkers) else ()
+        suspects: list[CaseJob] = []
+        for done in self._pool.run([[TraceJob(case)] for case in traced], later=suspects):
+            if isinstance(done.job, CaseJob):
+                yield done
+            elif done.result:
+                suspects.append(jobs.pop(done.job.case.id))
+        first = _converted_together([[job] for job in jobs.values()])
+        yield from self._pool.run([*first, *batches], tag=checks.tag, later=later)
 
     def _prepared(self, batches: list[list[CaseJob]]) -> list[list[CaseJob]]:
         return _converted_together(

@@ -272,7 +272,7 @@ class Pool:
         """Run every job. A batch stays with one worker, unless each job is to have a fresh one.
 
         Batches whose jobs have one tag go to the same worker, as long as others have work too.
-        The caller may add jobs to `later` between results. Those that stay in it were not run.
+        The caller may add jobs to `later` between results, which go before others of their tag.
         """
         pending: dict[Hashable, deque[deque[Any]]] = defaultdict(deque)
         for batch in filter(None, batches):
@@ -283,7 +283,7 @@ class Pool:
         while pending or busy or later:
             while later:
                 job = later.pop(0)
-                pending[tag and tag(job)].append(deque([job]))
+                pending[tag and tag(job)].appendleft(deque([job]))
             while pending and len(busy) < self.limits.workers:
                 worker = self._idle.pop() if self._idle else self._spawn()
                 worker.batch = self._next_batch(pending, worker, busy)

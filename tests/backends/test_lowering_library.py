@@ -83,6 +83,13 @@ def test_it_cures(verdicts, name):
     assert compiled.outcome == "ok" or name in NOT_COMPILABLE, compiled.detail
 
 
+def test_a_detour_of_copy_writes_to_tensors_and_to_slices():
+    functions = (lambda x, y: x.copy_(y[0]), lambda x, y: x[1:].copy_(y[0]))
+    cases = [cases_of(function, X.clone(), X + 1)[-1] for function in functions]
+    found = in_a_worker(cases, Settings(cures=(Cure("detour", ("aten.copy_.default",)),)))
+    assert [verdict.outcome for verdict in found] == ["ok", "ok"]
+
+
 @pytest.mark.parametrize("op", EVERY)
 def test_every_op_exists(op):
     assert pkgutil.resolve_name(op if op.startswith("torch.") else f"torch:ops.{op}")

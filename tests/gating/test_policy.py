@@ -101,9 +101,13 @@ def test_the_three_answers():
     assert answer(gaps=[Gap("budget")], untested_fails=True) == "inconclusive"
 
 
-@pytest.mark.parametrize(("hostile", "is_old"), [("extreme", True), (None, False)])
-def test_only_a_hostile_value_that_hangs_both_builds_is_an_old_fault(hostile, is_old):
-    case, hang = Case(Call("torch.exp"), hostile=hostile), Verdict("timeout")
+@pytest.mark.parametrize("outcome", ["timeout", "unchecked"], ids=["the backend", "the CPU"])
+@pytest.mark.parametrize(
+    ("made", "is_old"),
+    [({"hostile": "extreme"}, True), ({"probe": "a rank of 8"}, True), ({}, False)],
+)
+def test_only_a_made_up_case_that_hangs_both_builds_is_an_old_fault(made, is_old, outcome):
+    case, hang = Case(Call("torch.exp"), **made), Verdict(outcome, repeatable=False)
     assert CaseRun("aten.exp", "exp(x)", case, hang, hang).hangs_anyway == is_old
     assert not CaseRun("aten.exp", "exp(x)", case, Verdict("ok"), hang).hangs_anyway
 

@@ -25,6 +25,9 @@ _COMPARED = "0.10.2"
 def lighten_compilation() -> None:
     # Only a profiler reads these.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Each core has a worker, so handing a program to another thread only delays it.
+    if jax.__version__.startswith(_KNOWN):
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Some lowerings compile the same slow program on every call, and workers share others.
     # Two builds, and two edits of one lowering, share most of even their smallest programs.
     kept = os.environ.get("OPCOV_PROGRAMS")
