@@ -11,6 +11,7 @@ from opcov.gate.by_diff.checkout import Tree
 from opcov.gate.by_diff.passed_ops import PassedOps
 from opcov.gate.by_diff.session import Session
 from opcov.records.cases import Case
+from opcov.records.gate import Examination, Outline, OutlineJob
 from opcov.records.guidance import Candidate, Combined, CombineJob, FixJob
 from opcov.records.verdicts import Cause, Verdict
 from opcov.runtime.progress import progress
@@ -41,6 +42,8 @@ class Search:
     refused: dict[str, str] = field(default_factory=dict)
     # The ops whose fixes the gate has passed so far.
     passed: PassedOps = field(default_factory=PassedOps)
+    # By case, a pass and the digests of the code that it reached. It holds while they do.
+    _passing: dict[str, tuple[Examination, list[str | None]]] = field(default_factory=dict)
 
     def unpatched(self) -> Attempt:
         return self.attempt({})
@@ -54,8 +57,17 @@ class Search:
         patched = {**self.tree, **{file: text.encode() for file, text in combined.texts.items()}}
         change = Change("the backend as it is", "", self.tree, patched)
         with self.build(change) as build:
-            seen = build.examine(self.cases.values(), "blame").items()
-        verdicts = {case: each.verdict for case, each in seen if each.verdict}
+            outline: Outline = build.ask(OutlineJob(build.root or "", change.modules))
+            known = {
+                case: seen
+                for case, (seen, digests) in self._passing.items()
+                if outline.digests(seen.asked or ()) == digests
+            }
+            found = build.examine((c for c in self.cases.values() if c.id not in known), "blame")
+        for case, seen in found.items():
+            if seen.asked is not None and seen.verdict and seen.verdict.outcome in _PASSING:
+                self._passing[case] = seen, outline.digests(seen.asked)
+        verdicts = {case: each.verdict for case, each in (known | found).items() if each.verdict}
         return Attempt(candidates, combined.diff, change, verdicts)
 
     def extended(self, attempt: Attempt) -> Attempt:

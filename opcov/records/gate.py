@@ -1,5 +1,6 @@
 """What the gate asks of a build's workers, and what they answer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -80,6 +81,11 @@ class Outline:
     core: Entry = Entry("", None, "")
     # The files that importing the backend runs.
     files: tuple[str, ...] = ()
+
+    def digests(self, keys: Iterable[str]) -> list[str | None]:
+        """Of all the code that a call runs if it looks up these keys."""
+        entries = map(self.entries.get, keys)
+        return [self.core.digest, *(entry.digest if entry else None for entry in entries)]
 
 
 @dataclass(frozen=True)

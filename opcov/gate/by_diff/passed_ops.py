@@ -19,7 +19,7 @@ class PassedOps:
 
     def has(self, op: str, outline: Outline) -> bool:
         keys, digests = self._rests_on.get(op, ([], []))
-        return digests == _digests(keys, outline)
+        return digests == outline.digests(keys)
 
     def add(
         self,
@@ -36,12 +36,7 @@ class PassedOps:
             clean = kept
         for plan in clean:
             keys = sorted({*plan.op.keys, *(key for run in plan.runs for key in run.asked or ())})
-            self._rests_on[plan.op.op] = keys, _digests(keys, outline)
-
-
-def _digests(keys: list[str], outline: Outline) -> list[str | None]:
-    entries = (outline.entries.get(key) for key in keys)
-    return [outline.core.digest, *(entry.digest if entry else None for entry in entries)]
+            self._rests_on[plan.op.op] = keys, outline.digests(keys)
 
 
 def _is_clean(plan: Plan) -> bool:
