@@ -78,6 +78,20 @@ def test_arguments_that_no_call_passes_are_tried_from_the_schema():
     assert wrong == {"diagonal=-1", "diagonal=-2"}
 
 
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [
+        (lambda x: torch.triu(x, 1), ["input", "diagonal"]),
+        (lambda x: x.triu(1), ["diagonal"]),
+        (lambda x: torch.rand((2, 3), device=x.device), ["size", "device"]),
+    ],
+)
+def test_a_torch_function_is_called_by_keyword_too(function, keywords):
+    varied = run_vary(VaryJob(cases_of(function, X.view(2, -1))[-1], "arguments")).cases
+    (case,) = [each for each in varied if each.probe == "its arguments by keyword"]
+    assert list(case.call.kwargs) == keywords
+
+
 def test_a_probe_takes_hostile_values_too():
     probes = run_probes(cpu_backend(), ProbeJob(cases_of(torch.tanh, X)[0]))
     assert {"NaN", "a size of 0 in x0.shape[0]"} <= {case.probe for case in probes}

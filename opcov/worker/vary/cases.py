@@ -124,8 +124,9 @@ def _filled(trial: Trial) -> Reference:
 
 
 def _arguments(trial: Trial) -> Varied:
-    for text, neighbour in edge_arguments.arguments(trial, reference_for(trial).label):
-        yield text, None, _renumbered(neighbour)
+    label = reference_for(trial).label
+    for vary in (edge_arguments.arguments, edge_arguments.by_keyword):
+        yield from ((text, None, _renumbered(each)) for text, each in vary(trial, label))
     for slots in dict.fromkeys((tuple(trial.tensors), tuple(trial.tensors)[1:])):
         filled = [slot for slot in slots if trial.tensors[slot].numel()]
         scalars = {slot: trial.tensors[slot].flatten()[0] for slot in filled}

@@ -62,6 +62,17 @@ def arguments(
                 yield f"{name}={python_source.argument(other)}", replace(trial, call=changed)
 
 
+def by_keyword(trial: Trial, label: str) -> Iterator[tuple[str, Trial]]:
+    """An override of a torch function gets its arguments as the model wrote them."""
+    call, kept = trial.call, int(trial.call.op.startswith("torch.Tensor."))
+    # What a schema calls `self`, a torch function calls `input`.
+    names = ["input" if n == "self" else n for n in trial_edits.parameters(call, label)]
+    if call.op.startswith("torch.") and kept < len(call.args) <= len(names):
+        named = dict(zip(names[kept:], call.args[kept:], strict=False))
+        changed = replace(call, args=call.args[:kept], kwargs=named | call.kwargs)
+        yield "its arguments by keyword", replace(trial, call=changed)
+
+
 def _with_argument(call: Call, key: int | str, value: Any, given: dict[int | str, Any]) -> Call:
     if isinstance(key, int):
         skipped = (given.get(at) for at in range(len(call.args), key + 1))
