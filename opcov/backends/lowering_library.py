@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 
+from opcov.backends.source_lines import start_of
 from opcov.records.op_stems import stem
 
 BACKEND = "torchax"
@@ -67,11 +68,10 @@ def _read(
     is_method = decorator == "method_of"
     parts = (node.args, *node.body, *filter(None, [node.returns]), *calls[is_method:])
     used = dict.fromkeys(n.id for part in parts for n in ast.walk(part) if isinstance(n, ast.Name))
-    first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
     ops = [f"torch.Tensor.{node.name}"] if is_method else given
     return Definition(
         node.name,
-        "\n".join(lines[first - 1 : node.end_lineno]),
+        "\n".join(lines[start_of(node) - 1 : node.end_lineno]),
         decorator,
         tuple(op.removeprefix("torch.ops.") for op in ops),
         tuple(given) if is_method else (),

@@ -17,6 +17,7 @@ from types import ModuleType
 
 from opcov.backends.fingerprint import digest, files_of
 from opcov.backends.reachable_code import Reach
+from opcov.backends.source_lines import start_of
 
 # Decorators that do no more than wrap or register the function that they are given.
 _CONTAINED = re.compile(r"(op|register_function|op_base\.\w+)(\(.*)?", re.DOTALL)
@@ -64,9 +65,7 @@ class SharedCode:
                 shared[file].append(node)
             for function in (each for each in ast.walk(node) if isinstance(each, _FUNCTIONS)):
                 counts[owner] += 1
-                self.anchors.setdefault(
-                    f"{file}:{_first_line(function)}", f"{owner}#{counts[owner]}"
-                )
+                self.anchors.setdefault(f"{file}:{start_of(function)}", f"{owner}#{counts[owner]}")
         self.by_file = {file: digest(*map(ast.dump, nodes)) for file, nodes in shared.items()}
         # Shared code may lie in a file that is not imported yet, so it goes by names.
         decorators = (_callee(each) for _, node in own for each in node.decorator_list)
@@ -126,7 +125,3 @@ def _names(*trees: ast.AST) -> Iterator[str]:
                 ast.Name(name) | ast.Attribute(_, name) | ast.alias(name) | ast.Constant(str(name))
             ):
                 yield name
-
-
-def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> int:
-    return min(part.lineno for part in (function, *getattr(function, "decorator_list", ())))

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from opcov.backends.source_lines import start_of
+
 LOWERINGS, OVERRIDES, DECOMPOSITIONS = "ops/jaten.py", "ops/jtorch.py", "decompositions.py"
 TENSOR = "tensor.py"
 # The file of each class of tensors.
@@ -223,10 +225,6 @@ def wrapped(head: str, items: Sequence[str], tail: str = "", indent: int = 0) ->
     fits = indent + 2 + len(flat) <= _WIDTH
     inner = f"{pad}  {flat}\n" if fits else "".join(f"{pad}  {item},\n" for item in items)
     return f"{pad}{head}(\n{inner}{pad}){tail}"
-
-
-def start_of(node: ast.stmt) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
 def end_of(node: ast.stmt | ast.expr) -> int:

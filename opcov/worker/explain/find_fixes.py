@@ -15,8 +15,9 @@ import torch
 from opcov.backends import lowering_library
 from opcov.backends.base import Adapter
 from opcov.backends.candidate_fixes import cures_for
-from opcov.backends.jax_patches.draft import parsed, start_of
+from opcov.backends.jax_patches.draft import parsed
 from opcov.backends.registry import describe
+from opcov.backends.source_lines import start_of
 from opcov.calls import operations
 from opcov.calls.arguments import REFUSALS
 from opcov.calls.dispatch_log import OpLog
