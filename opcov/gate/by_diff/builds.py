@@ -169,7 +169,10 @@ class Build:
         names = {id(job): digest(repr(job)) for job in jobs}
         found: dict[str, Any] = {name: self.cache.recall(name, kind) for name in names.values()}
         waiting = {names[id(job)]: job for job in jobs if found[names[id(job)]] is None}
-        for done in self.run([job] for job in waiting.values()):
+        answered = list(self.run([job] for job in waiting.values()))
+        # An invalid input can make PyTorch corrupt its heap, and an innocent job then dies of it.
+        lost = [[e.job] for e in answered if isinstance(e.result, Lost) and e.result.how == "crash"]
+        for done in (*answered, *self.run(lost, single_use=True)):
             result, name = done.result, names[id(done.job)]
             found[name] = result.text if isinstance(result, Lost) else result
             if not (isinstance(found[name], str | None) or getattr(result, "error", None)):
