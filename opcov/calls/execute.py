@@ -22,12 +22,20 @@ def invoke(call: Call, slots: Mapping[int, Any], devices: Devices, seed: int = 0
         kwargs = {key: decode(value, slots, devices, seed) for key, value in call.kwargs.items()}
         if call.policy:
             args, kwargs = _cast_floats((args, kwargs), constant("dtype", call.policy))
+        if call.off_cpu and _is_accelerator(devices.get("backend")):
+            args, kwargs = _cast_floats((args, kwargs), constant("dtype", call.off_cpu))
+            return resolve(call.op)(*args, **kwargs).float()
         result = resolve(call.op)(*args, **kwargs)
         if call.vmap and torch.compiler.is_compiling():
             return tree_map_only(torch.Tensor, lambda t: vmap_levels.beneath(t, call.vmap), result)
     if call.vmap:
         return tree_map_only(torch.Tensor, lambda tensor: vmap_levels.unwrap(tensor)[0], result)
     return result
+
+
+def _is_accelerator(device: Any) -> bool:
+    """Libraries give Apple's GPUs the CPU's branch."""
+    return device is not None and torch.device(device).type not in ("cpu", "meta", "mps")
 
 
 def _cast_floats(values: Any, dtype: torch.dtype) -> Any:

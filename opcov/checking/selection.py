@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from opcov.checking.device_branches import on_any_device
 from opcov.errors import OpcovError
 from opcov.records.cases import Case
 from opcov.records.modes import MODES, recording_of
@@ -22,7 +23,7 @@ def recording_for(trace: Trace, mode: str) -> Recording:
     return trace.modes.get(source) or Recording(error=absent)
 
 
-def as_checked(trace: Trace, scope: Scope) -> Trace:
+def as_checked(trace: Trace, scope: Scope, is_stored: bool = True) -> Trace:
     """The trace with one recording for each mode of the run, in the run's dtype."""
     if scope.dtype and trace.dtype not in (None, scope.dtype):
         raise OpcovError(
@@ -32,6 +33,9 @@ def as_checked(trace: Trace, scope: Scope) -> Trace:
     modes = {}
     for mode in scope.modes:
         recording = recording_for(trace, mode)
+        # A program is exported on the CPU.
+        if is_stored and not MODES[mode].exports:
+            recording = on_any_device(recording)
         if cast or MODES[mode].compiles or MODES[mode].exports:
             uses = (replace(use, case=_derived(use.case, mode, cast)) for use in recording.uses)
             recording = replace(recording, uses=tuple(uses))

@@ -9,7 +9,7 @@ from opcov.backends.registry import describe
 from opcov.cache.traces import KeptTraces
 from opcov.checking import selection
 from opcov.checking.checker import BackendChecker
-from opcov.checking.tracing import OFF, Traced, each_traced
+from opcov.checking.tracing import OFF, STORED, Traced, each_traced
 from opcov.errors import OpcovError
 from opcov.formats.files import scratch_folder
 from opcov.records.modes import MODES
@@ -78,14 +78,16 @@ class StartedBackends:
         """The models as the run checks them."""
         scope = self.scope
 
-        def selected(trace: Trace) -> Trace:
-            trace = selection.as_checked(trace, scope)
+        def selected(trace: Trace, model: Traced) -> Trace:
+            # A library's trace comes from the cache with a key, and its live result with it.
+            is_stored = model.model_source == STORED and not model.key
+            trace = selection.as_checked(trace, scope, is_stored)
             if not scope.ops:
                 return trace
             return selection.limited(trace, lambda use: selection.reaches(use, scope.ops))
 
         models = [
-            replace(m, trace=selected(m.trace), original=m.original and selected(m.original))
+            replace(m, trace=selected(m.trace, m), original=m.original and selected(m.original, m))
             for m in traced
         ]
         if not scope.ops:

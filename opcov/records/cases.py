@@ -60,6 +60,8 @@ class Call:
     vjp: bool = False
     # Set only while checking: the dtype that a backend's autocast gave the call's inputs.
     policy: str | None = None
+    # Set only while checking: the dtype that the model gives the call's floats on an accelerator.
+    off_cpu: str | None = None
 
     @property
     def inputs(self) -> list[int]:
@@ -109,13 +111,15 @@ class Case:
     @cached_property
     def baseline_id(self) -> str:
         """A baseline gives the mode beside it, and so knows an exported call by its plain id."""
-        call = self.call
-        return replace(self, call=replace(call, exported=False)).id if call.exported else self.id
+        if not (self.call.exported or self.call.off_cpu):
+            return self.id
+        return replace(self, call=replace(self.call, exported=False, off_cpu=None)).id
 
     @property
     def summary(self) -> str:
         dtypes = {"float32": self.cast or "float32"}
         shapes = ", ".join(f"{dtypes.get(t.dtype, t.dtype)}{list(t.shape)}" for t in self.tensors)
+        shapes += f", as {self.call.off_cpu} on an accelerator" if self.call.off_cpu else ""
         return " > ".join(call.op for call in (*self.views, self.call)) + f"({shapes})"
 
     @property
