@@ -56,7 +56,10 @@ def scaled_dot_product_attention(
     scores += attn_mask.astype(wide)
   # A query that may attend to nothing, as left padding does, gets zeros and not NaN.
   hidden = jnp.all(scores == -jnp.inf, -1, keepdims=True)
-  weights = jnp.where(hidden, 0, jax.nn.softmax(jnp.where(hidden, 0, scores)))
+  # By dispatch, since users register a composite for softmax to find it in StableHLO.
+  given = env.j2t_iso(jnp.where(hidden, 0, scores)), -1, False
+  weights = env.dispatch(torch.ops.aten._softmax.default, (), given, {}).jax()
+  weights = jnp.where(hidden, 0, weights)
   if dropout_p > 0:
     draws = jax.random.uniform(env.get_and_rotate_prng_key(), weights.shape)
     weights *= (draws >= dropout_p) / max(1 - dropout_p, 1e-30)
