@@ -6,6 +6,7 @@ Each runs in a forked process, and gets a line of JSON. Only to build a library'
 this borrow opcov's loader. Where the CPU's results depend on the seed, their values are not
 compared: they must be finite, and change between calls if the CPU's do. DTYPE is float32 for the
 model as it is. In bfloat16, the yardstick is how far the CPU's own result lies from that.
+On torch_xla, the aten ops that the variable OPS_ON_CPU lists run on the CPU.
 """
 
 import contextlib
@@ -68,6 +69,25 @@ def loss_of(result: Any) -> torch.Tensor:
     first = next(tensor for tensor in tensors(result) if tensor.is_floating_point())
     weights = torch.arange(first.numel()).sin().reshape(first.shape) + 1.5
     return (first * weights.to(first.device)).sum()
+
+
+def run_on_cpu(name: str, library: torch.library.Library) -> None:
+    """Give XLA's dispatch key a kernel that goes through the CPU, which stands for a fix."""
+    packet = getattr(torch.ops.aten, name.removeprefix("aten."))
+
+    def kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+        device = args[0].device
+        first, *others = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
+        kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, kwargs)
+        try:
+            return op(first, *others, **kwargs).to(device)
+        except NotImplementedError:
+            # Some ops take integers only on a GPU.
+            return op(first.float(), *others, **kwargs).to(device, first.dtype)
+
+    for overload in {"default", "Tensor"}.intersection(packet.overloads()):
+        op = getattr(packet, overload)
+        library.impl(op, functools.partial(kernel, op), "XLA")
 
 
 def run(
@@ -243,6 +263,9 @@ def main(backend: str, mode: str, dtype: str, *targets: str) -> None:
         __import__("opcov.tracers.zoo.transformers_models")
         __import__("transformers.models.llama.modeling_llama")
     warnings.simplefilter("ignore")
+    library = torch.library.Library("aten", "IMPL")
+    for name in os.environ.get("OPS_ON_CPU", "").split():
+        run_on_cpu(name, library)
     torch.backends.mha.set_fastpath_enabled(False)
     out = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -42,16 +42,19 @@ ARCHITECTURES, LOOPS, FIXES, SEED, _SECONDS = 100, 50, 10, 27, 150
 INSTALLED = Path(importlib.util.find_spec("torchax").origin).parent
 
 
-def checked(folder: Path) -> RunRecord:
+def checked(
+    folder: Path, backend: str = "torchax", architectures: int = ARCHITECTURES, loops: int = LOOPS
+) -> RunRecord:
     if not (folder / "run" / NAME).exists():
         names = [trace.model for trace in targets.resolve(["zoo:*"]) if not trace.obstacle]
-        loops = [name for name in names if name.endswith(".generate")]
+        generating = [name for name in names if name.endswith(".generate")]
         draw = random.Random(SEED).sample
-        drawn = draw([name for name in names if name not in loops], ARCHITECTURES)
-        drawn += draw(loops, LOOPS)
+        drawn = draw([name for name in names if name not in generating], architectures)
+        drawn += draw(generating, loops)
         # A glob takes the stored trace, where a plain name would build the model.
         globs = [f"{name[:-1]}[{name[-1]}]" for name in drawn]
-        opcov("check", *globs, "--mode", "eager", "--no-guides", "--out", folder / "run")
+        options = ("--backend", backend, "--mode", "eager", "--no-guides")
+        opcov("check", *globs, *options, "--out", folder / "run")
     return read_run(folder / "run")
 
 
