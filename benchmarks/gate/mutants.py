@@ -81,8 +81,10 @@ _PROLOGUES = {
 # Of the mutants that the gate does not fail, those that no valid call can tell from torchax 0.0.13.
 # The reasons are model-labelled, from its source.
 EQUIVALENT = {
-    "_aten_expm1": "beyond 1e9 either way, expm1 is infinite or -1 with and without the clip",
-    "_aten_embedding_renorm_": "it could not be traced before either",
+    "_aten_avg_pool:2204": "the divisor that lost its batch axis is broadcast to the same values",
+    "_aten_exponential_:170": "it overwrites the values that were changed",
+    "_aten_expm1:2737": "beyond 1e9 either way, expm1 is infinite or -1 with and without the clip",
+    "_aten_embedding_renorm_:572": "it could not be traced before either",
 }
 
 
