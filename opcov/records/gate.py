@@ -89,6 +89,14 @@ class Outline:
 
 
 @dataclass(frozen=True)
+class CarefulJob:
+    """A job that makes cases, less any input that takes PyTorch down."""
+
+    handler = "opcov.worker.vary.fatal_inputs:run_carefully"
+    job: Any
+
+
+@dataclass(frozen=True)
 class OutlineJob:
     handler = "opcov.worker.gate.lowering_index:run_outline"
     # The build's folder, and the top-level modules in it.

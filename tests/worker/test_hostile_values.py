@@ -1,5 +1,7 @@
 """Hostile values and other dtypes: right answers pass, and careless formulas do not."""
 
+import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -7,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from helpers import cases_of, cpu_backend
 
-from opcov.records.gate import InventJob, VaryJob
+from opcov.records.gate import CarefulJob, InventJob, VaryJob
 from opcov.records.jobs import ProbeJob
 from opcov.worker.gate.seeds import run_invent
 from opcov.worker.judge.verdicts import check_case
+from opcov.worker.trial import Trial
 from opcov.worker.vary.cases import run_probes, run_vary
+from opcov.worker.vary.fatal_inputs import run_carefully
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 WHOLE = (X * 4).long().abs() + 1
@@ -90,6 +94,18 @@ def test_a_torch_function_is_called_by_keyword_too(function, keywords):
     varied = run_vary(VaryJob(cases_of(function, X.view(2, -1))[-1], "arguments")).cases
     (case,) = [each for each in varied if each.probe == "its arguments by keyword"]
     assert list(case.call.kwargs) == keywords
+
+
+def test_an_input_that_kills_pytorch_is_left_out_and_the_others_are_made(monkeypatch):
+    job, run = VaryJob(cases_of(torch.tanh, X)[-1], "arguments"), Trial.run
+    expected = [case for case in run_vary(job).cases if 0 not in case.tensors[0].shape]
+    assert 0 < len(expected) < len(run_vary(job).cases)
+
+    def dying(trial):
+        return run(trial) if trial.tensors[0].numel() else os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(Trial, "run", dying)
+    assert list(run_carefully(CarefulJob(job)).cases) == expected
 
 
 def test_a_probe_takes_hostile_values_too():

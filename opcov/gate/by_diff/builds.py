@@ -14,6 +14,7 @@ from opcov.errors import OpcovError
 from opcov.records.backends import BackendInfo, Settings
 from opcov.records.cases import Case
 from opcov.records.gate import (
+    CarefulJob,
     Examination,
     ExamineJob,
     How,
@@ -170,9 +171,10 @@ class Build:
         found: dict[str, Any] = {name: self.cache.recall(name, kind) for name in names.values()}
         waiting = {names[id(job)]: job for job in jobs if found[names[id(job)]] is None}
         answered = list(self.run([job] for job in waiting.values()))
-        # An invalid input can make PyTorch corrupt its heap, and an innocent job then dies of it.
-        lost = [[e.job] for e in answered if isinstance(e.result, Lost) and e.result.how == "crash"]
-        for done in (*answered, *self.run(lost, single_use=True)):
+        # An invalid input can kill PyTorch, at once or in a later job of that worker.
+        lost = (e.job for e in answered if isinstance(e.result, Lost) and e.result.how == "crash")
+        again = self.run([[CarefulJob(job)] for job in lost], single_use=True)
+        for done in (*answered, *(replace(each, job=each.job.job) for each in again)):
             result, name = done.result, names[id(done.job)]
             found[name] = result.text if isinstance(result, Lost) else result
             if not (isinstance(found[name], str | None) or getattr(result, "error", None)):

@@ -85,7 +85,7 @@ def _valid(case: Case, vary: Callable[[Trial], Varied], keeps_size: bool = False
 def valid_case(trial: Trial) -> Case | None:
     """The CPU decides what is valid, and refuses with all manner of exceptions."""
     try:
-        return as_case(trial) if shapes.fits(trial) else None
+        return as_case(trial) if shapes.can_run(trial) else None
     except Exception:
         return None
 

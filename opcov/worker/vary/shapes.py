@@ -14,6 +14,7 @@ from opcov.calls.execute import invoke
 from opcov.records.cases import Call
 from opcov.worker.trial import Trial
 from opcov.worker.vary import trial_edits
+from opcov.worker.vary.fatal_inputs import is_fatal
 
 Axes = list[tuple[int, int]]
 Named = Iterator[tuple[str, Trial]]
@@ -105,7 +106,12 @@ def resized(trial: Trial, axes: Axes, length: int, most: tuple[int, int] = _SMAL
     return next((form for form in (*spread, *forms) if _is_valid(form, most)), None)
 
 
-def fits(trial: Trial, most: tuple[int, int] = _UTMOST) -> bool:
+def can_run(trial: Trial, most: tuple[int, int] = _UTMOST) -> bool:
+    """Whether the process would survive trying it. PyTorch may still refuse it."""
+    return not is_fatal(lambda: _fits(trial, most) and trial.run()) and _fits(trial, most)
+
+
+def _fits(trial: Trial, most: tuple[int, int]) -> bool:
     """Told from shapes alone, where PyTorch can. Only a large tensor or argument makes it fail."""
     given = max((tensor.numel() for tensor in trial.tensors.values()), default=0)
     if given > most[0]:
@@ -133,7 +139,7 @@ class _Largest(TorchDispatchMode):
 
 def _is_valid(trial: Trial, most: tuple[int, int]) -> bool:
     try:
-        if not fits(trial, most):
+        if not can_run(trial, most):
             return False
         trial.run()
     except Exception:
