@@ -230,12 +230,7 @@ class BackendChecker:
         later: list[GraphJob],
     ) -> Iterator[Done]:
         """The early cases that look wrong when only traced, then the others, then the batches."""
-        jobs = {
-            case.id: CaseJob(
-                case, False, self._scope.full_size, originals=self._originals_of(case.id)
-            )
-            for case in early
-        }
+        jobs = {c.id: self._with_originals(CaseJob(c, False, self._scope.full_size)) for c in early}
         # A cluster has the workers to run them all at once.
         traced = early if isinstance(self._pool, LocalWorkers) else ()
         suspects: list[CaseJob] = []
@@ -248,12 +243,10 @@ class BackendChecker:
         yield from self._pool.run([*first, *batches], tag=checks.tag, later=later)
 
     def _prepared(self, batches: list[list[CaseJob]]) -> list[list[CaseJob]]:
-        return _converted_together(
-            [
-                [replace(job, originals=self._originals_of(job.case.id)) for job in batch]
-                for batch in batches
-            ]
-        )
+        return _converted_together([list(map(self._with_originals, batch)) for batch in batches])
+
+    def _with_originals(self, job: CaseJob) -> CaseJob:
+        return replace(job, originals=self._originals_of(job.case.id))
 
     def _originals_of(self, case: str) -> tuple[Case, ...]:
         return tuple(self._originals.get(case, {}).values())

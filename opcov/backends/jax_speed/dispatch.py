@@ -96,8 +96,8 @@ def install() -> None:
         if jaxpr not in plans:
             plans[jaxpr] = None if params["name"] == shared_programs.NAME else _plan_for(jaxpr)
         plan, arrays = plans[jaxpr], [each for each in arguments if isinstance(each, jax.Array)]
-        is_plain = plan and _is_plain(params) and all(a.sharding == sharding for a in arrays)
-        if plan and is_plain and plan.take_turn():
+        is_here = (array.sharding == sharding for array in arrays)
+        if plan and _is_plain(params) and all(is_here) and plan.take_turn():
             is_committed = any(array.committed for array in arrays)
             with contextlib.suppress(NeedsCompiling):
                 results = [
