@@ -71,10 +71,11 @@ def detour(torchax: Any, function: Any) -> Callable[..., Any]:
         # Not with `copy_`, which may be the very op that takes the detour.
         for original, values in written:
             array = values.jax().astype(original.jax().dtype)
-            if isinstance(original, torchax.tensor.Tensor):
-                original._elem = array
-            else:
+            # Only a view has this.
+            if hasattr(original, "update"):
                 original.update(array)
+            else:
+                original._elem = array
         if function.__name__.partition(".")[0] in _HOST_LENGTHS:
             return result[0], returned[1]
         return result
