@@ -15,6 +15,7 @@ FILES = ("torchax/ops/jaten.py", "torchax/ops/jtorch.py")
 KINDS = ("value", "dtype", "edge", "gradient", "tracing")
 # These need what no sample of OpInfo has in float32.
 RARE_KINDS = ("size", "rare dtype", "rank")
+_ANY_KIND, _FURTHER_RARE = 150, 50
 _PAIRS = (
     "sin cos, sinh cosh, min max, minimum maximum, argmin argmax, floor ceil, any all, sum mean, "
     "zeros ones, tril triu, log log2, exp exp2, logical_and logical_or, cumsum cumprod"
@@ -81,6 +82,13 @@ _PROLOGUES = {
 # Of the mutants that the gate does not fail, those that no valid call can tell from torchax 0.0.13.
 # The reasons are model-labelled, from its source.
 EQUIVALENT = {
+    "_aten_acosh:2334": "its decorator has made a float of the integer by then",
+    "_aten_special_modified_bessel_i1:4080": "its decorator has made a float of the integer by then",
+    "_aten_cauchy_:125": "it overwrites the values that were changed",
+    "_aten_uniform:3832": "it reads only the shape of what was changed",
+    "_aten_local_scalar_dense:3679": "it could not be traced before either",
+    "empty_strided:345": "the size is never an array of floats",
+    "one_hot:154": "PyTorch takes no floats for it",
     "_aten_avg_pool:2204": "the divisor that lost its batch axis is broadcast to the same values",
     "_aten_exponential_:170": "it overwrites the values that were changed",
     "_aten_expm1:2737": "beyond 1e9 either way, expm1 is infinite or -1 with and without the clip",
@@ -125,6 +133,12 @@ def draw(tree: dict[str, bytes], seed: int) -> list[Mutant]:
                 found.append(Mutant(file, node.name, op, kind, change, *span, ast.unparse(changed)))
     generator.shuffle(found)
     return found
+
+
+def chosen(drawn: list[Mutant]) -> list[Mutant]:
+    """The first of any kind, and then as many of the rare kinds as make up a third of all faults."""
+    rare = [each for each in drawn[_ANY_KIND:] if each.kind in RARE_KINDS]
+    return drawn[:_ANY_KIND] + rare[:_FURTHER_RARE]
 
 
 def _traits(op: str, node: ast.FunctionDef) -> set[str]:

@@ -96,7 +96,8 @@ def mutant_trials(on: Session, options: Any) -> Trials:
     if not path.exists():
         # Drawing imports OpInfo, so it is done once.
         path.write_text(json.dumps(list(map(vars, mutants.draw(tree, SEED)))))
-    drawn = [mutants.Mutant(**row) for row in json.loads(path.read_text())][: options.count]
+    drawn = mutants.chosen([mutants.Mutant(**row) for row in json.loads(path.read_text())])
+    drawn = drawn[: options.count]
     faults = [Fault(e.edit, e.op, {"kind": e.kind, "change": e.change}) for e in drawn]
     return fault_trials(faults, on, options)
 
@@ -135,7 +136,8 @@ def fault_trials(faults: list[Fault], on: Session, options: Any) -> Trials:
 
     waiting = [edit for edit in by_edit if edit.name not in options.known]
     groups = [some for some in in_groups(waiting, options.together) if some[1:]]
-    alone = [[edit] for edit in waiting if not options.no_retries]
+    doubted = (edit for edit in waiting if edit.name not in mutants.EQUIVALENT)
+    alone = [[edit] for edit in doubted if not options.no_retries]
     for some in (*groups, *alone):
         yield [edit.name for edit in some], partial(trial, some)
 

@@ -137,7 +137,7 @@ class Plan:
             return None
         tier = self._queue[0][0]
         if self.is_searching:
-            return tier if self.spent < min(3 * self.work, self.work + _WHOLE // 2) else None
+            return tier if self.spent < self._work_with_search else None
         return tier if tier < Tier.SEARCH and self.spent < self.work else None
 
     @property
@@ -145,9 +145,17 @@ class Plan:
         """About how much work it has yet to do. Its batches bring forth as many again."""
         if self.tier is None:
             return 0
-        batches = (b for *_, own in self._queue if own.tier < Tier.SEARCH for b in (own, *own.then))
+        # A statement that its first cases have missed may well be missed by all.
+        searches = self.is_searching and self.tier > Tier.FIRST
+        queued = (batch for *_, batch in self._queue if searches or batch.tier < Tier.SEARCH)
+        cases = sum(each.cases for batch in queued for each in (batch, *batch.then))
         each = self.spent / len(self.runs) if self.runs else RUN
-        return max(min(int(2 * each * sum(b.cases for b in batches)), self.work - self.spent), 1)
+        most = self._work_with_search if searches else self.work
+        return max(min(int(2 * each * cases), most - self.spent), 1)
+
+    @property
+    def _work_with_search(self) -> int:
+        return min(3 * self.work, self.work + _WHOLE // 2)
 
     @property
     def waiting(self) -> int:

@@ -23,7 +23,7 @@ from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.reference import Reference
 from opcov.worker.judge.size_reduction import reduced
 from opcov.worker.trial import Trial
-from opcov.worker.vary import dtypes, edge_arguments, edge_values, shapes, trial_edits
+from opcov.worker.vary import devices, dtypes, edge_arguments, edge_values, shapes, trial_edits
 
 _SMALL = 4096
 _AXES = 4
@@ -127,16 +127,17 @@ def _arguments(trial: Trial) -> Varied:
     label = reference_for(trial).label
     for vary in (edge_arguments.arguments, edge_arguments.by_keyword):
         yield from ((text, None, _renumbered(each)) for text, each in vary(trial, label))
+    yield from _plainly(devices.partly_on_cpu(trial))
     for slots in dict.fromkeys((tuple(trial.tensors), tuple(trial.tensors)[1:])):
         filled = [slot for slot in slots if trial.tensors[slot].numel()]
         scalars = {slot: trial.tensors[slot].flatten()[0] for slot in filled}
         if filled:
-            names = ", ".join(map(python_source.variable, filled))
-            yield (
-                f"no dimensions in {names}",
-                None,
-                replace(trial, tensors={**trial.tensors, **scalars}),
-            )
+            text = f"no dimensions in {', '.join(map(python_source.variable, filled))}"
+            flat = replace(trial, tensors={**trial.tensors, **scalars})
+            yield text, None, flat
+            is_operand = 0 not in filled and valid_case(flat)
+            for place, mixed in devices.partly_on_cpu(flat) if is_operand else ():
+                yield f"{text} and {place}", None, mixed
 
 
 def _gradient(trial: Trial) -> Varied:
@@ -183,7 +184,8 @@ def _variations(trial: Trial) -> Iterator[tuple[str, Trial]]:
         where = f"{python_source.variable(axes[0][0])}.shape[{axes[0][1]}]"
         for size in (0, 1):
             if trial.tensors[axes[0][0]].shape[axes[0][1]] != size:
-                yield f"a size of {size} in {where}", trial_edits.resized(trial, axes, size)
+                if found := shapes.resized(trial, axes, size):
+                    yield f"a size of {size} in {where}", found
     if trial.tensors and trial.tensors[0].dim() and 0 not in trial.host:
         yield "a non-contiguous x0", _strided(trial)
     if len(trial.tensors) > 1 and trial.tensors[1].is_floating_point():
