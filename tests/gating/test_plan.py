@@ -7,7 +7,7 @@ from opcov.gate.by_diff.plan import Batch, Tier, plans_for, share_out_work
 from opcov.gate.by_diff.python_diff import diff_of, spans_of
 from opcov.gate.by_diff.seed_cases import Corpus
 from opcov.records.cases import Call, Case, TensorSpec
-from opcov.records.gate import SampleJob, VaryJob
+from opcov.records.gate import Program, SampleJob, VaryJob
 
 BEFORE = b"def div(x, y):\n  if isinstance(y, float):\n    return x / y\n  return x // y\n"
 CHANGED = diff_of({"a.py": BEFORE}, {"a.py": BEFORE.replace(b"x / y", b"x * y")}).changed
@@ -52,6 +52,25 @@ def test_the_first_call_to_take_a_changed_branch_is_varied_though_the_quotas_are
     plan.learn(seeds, [taken, again, missed])
     varied = [batch.job.case for batch in batches_of(plan) if batch.variety == "dtypes"]
     assert [run.case in varied for run in (taken, again, missed)] == [True, False, False]
+
+
+def test_calls_that_execute_the_change_are_varied_before_those_that_miss_it():
+    (plan,) = plans(1)
+    plan.is_searching, seeds = False, Batch((), Tier.FIRST, 0)
+    runs = [run_of(2), run_of(3), *(run_of(each, spans_of(CHANGED)) for each in (2.5, 3.5))]
+    for run in runs:
+        run.programs = (Program("same", 1, 1, 1),) * 2
+    plan.learn(seeds, runs)
+    varied = [batch.job.case for batch in batches_of(plan) if batch.variety == "dtypes"]
+    assert [case.call.args[1] for case in varied] == [2.5, 3.5, 2, 3]
+
+
+def test_the_estimate_counts_the_search_for_a_statement_that_has_not_run():
+    (plan,) = plans(1)
+    first, _ = plan.pop(), plan.pop()
+    plan.learn(first, [run_of(2)])
+    plan.spent = plan.work
+    assert plan.left > 100
 
 
 def test_a_plan_that_only_searches_takes_seeds_before_variations():

@@ -126,7 +126,8 @@ class Plan:
         self._varied: set[object] = set()
         self._dtype_sets = {frozenset[str]()}
         # The changed code that no case which was varied has executed.
-        self._unvaried = set(spans_of(op.statements))
+        self._changed = spans_of(op.statements)
+        self._unvaried = set(self._changed)
         self._push([Batch(tuple(first), Tier.FIRST, len(first))] * bool(first))
         self._push(self._own_batches() if op.keys else self._batches_of_every_op())
 
@@ -203,6 +204,14 @@ class Plan:
 
     def _follow_up(self, batch: Batch, telling: list[CaseRun], usable: list[CaseRun]) -> None:
         is_seed, has_constants = batch.variety is None, self.op.constants != Constants()
+        # A call of the op itself has a schema, which names every argument.
+        direct = sorted(usable, key=lambda run: run.case.call.op.startswith("torch."))
+        firsts = [run for run in direct if self._is_first_to_execute(run)]
+        wider: list[Variety] = ["arguments", "dtypes", "ranks", "lengths"]
+        wider += ["constants"] * has_constants
+        # The first call to execute each changed statement is varied whatever is left of the quotas.
+        for variety in (*wider, "values", "gradient"):
+            self._vary(variety, firsts, Tier.VARIED, has_quota=False, is_urgent=True)
         differing = [run for run in usable if not run.is_same]
         self._vary("values", differing, Tier.VARIED)
         if batch.variety in (None, "arguments", "dtypes", "constants", "ranks"):
@@ -210,17 +219,8 @@ class Plan:
         # A gradient that is wrong on both builds must not hide those by the other arguments.
         masked = [r for r in telling if r.fails and len(r.case.call.wrt) > 1 and not r.case.hostile]
         self._vary("partials", masked, Tier.VARIED)
-        # A call of the op itself has a schema, which names every argument.
-        direct = sorted(usable, key=lambda run: run.case.call.op.startswith("torch."))
-        wider: list[Variety] = ["arguments", "dtypes", "ranks", "lengths"]
-        wider += ["constants"] * has_constants
-        # The quotas may be spent on calls that miss the change, so the first call to execute each
-        # changed statement is varied whatever is left of them.
-        firsts = [run for run in direct if self._is_first_to_execute(run)]
         if not is_seed:
             direct = [run for run in direct if _sort(run) in self.op.constants.dtypes]
-        for variety in (*wider, "values", "gradient"):
-            self._vary(variety, firsts, Tier.VARIED, has_quota=False)
         if is_seed and self.is_searching and self.op.keys:
             # A branch on the dtype of a mask or an index needs a call that has one.
             unlike = [run for run in direct if self._has_new_dtypes(run)]
@@ -252,9 +252,14 @@ class Plan:
                 self._push([Batch(job, Tier.VARIED, 8)])
 
     def _vary(
-        self, variety: Variety, runs: Sequence[CaseRun], tier: Tier, has_quota: bool = True
+        self,
+        variety: Variety,
+        runs: Sequence[CaseRun],
+        tier: Tier,
+        has_quota: bool = True,
+        is_urgent: bool = False,
     ) -> None:
-        taken = Counter[str]()
+        taken = Counter[tuple[str, bool]]()
         for run in runs:
             case, sort = run.case, _sort(run)
             if case.call.wrt and variety not in ("values", "partials"):
@@ -263,27 +268,36 @@ class Plan:
             quota = quotas.get(sort, int(variety == "values"))
             quota = max(quota, quotas.get("float32", 0) * (sort in self.op.constants.dtypes))
             plain = [arg for arg in (*case.call.args, *case.call.kwargs.values()) if _is_plain(arg)]
-            owner = "" if self.op.keys else stem(case.call.op)
+            # Calls that miss the change have quotas of their own, and wait for those that run it.
+            misses = self._misses_the_change(run)
+            owner = misses if self.op.keys else stem(case.call.op)
             size = run.programs[1] and run.programs[1].size
             ranks = (min(len(t.shape) // 2, 2) for t in case.tensors)
             dtypes = frozenset(spec.dtype for spec in case.tensors)
             form = (variety, owner, sort, dtypes, repr(plain), size, *ranks)
-            is_full = self._used[variety, sort, owner] >= quota or 2 * taken[sort] >= quota
+            is_full = self._used[variety, sort, owner] >= quota or 2 * taken[sort, misses] >= quota
             is_full |= self._used[variety, sort] >= quota * _SHARED_OPS
             if form in self._varied or (is_full and has_quota):
                 continue
             self._varied.add(form)
             self._used.update([(variety, sort, owner), (variety, sort)] * has_quota)
-            taken[sort] += 1
+            taken[sort, misses] += 1
             constants = self.op.constants if variety in ("constants", "dtypes") else Constants()
-            self._push([Batch(VaryJob(case, variety, constants), tier, _CASES.get(variety, 4))])
+            job, own = VaryJob(case, variety, constants), max(tier, Tier.WIDER) if misses else tier
+            self._push([Batch(job, own, _CASES.get(variety, 4))], is_urgent)
 
-    def _push(self, batches: Iterable[Batch]) -> None:
+    def _misses_the_change(self, run: CaseRun) -> bool:
+        """Whether it executes none of the op's changed code, where another call has."""
+        is_known = bool(self.op.keys) and self._unvaried != self._changed
+        return is_known and run.programs[1] is not None and self._changed.isdisjoint(run.executed)
+
+    def _push(self, batches: Iterable[Batch], is_urgent: bool = False) -> None:
         """The ways of making cases take turns, so that a short plan has some of each."""
         for batch in batches:
             way = (batch.tier, batch.variety or type(batch.job))
             self._turns[way] += 1
-            heapq.heappush(self._queue, (batch.tier, self._turns[way], next(self._numbers), batch))
+            turn = 0 if is_urgent else self._turns[way]
+            heapq.heappush(self._queue, (batch.tier, turn, next(self._numbers), batch))
 
     def _own_batches(self) -> list[Batch]:
         op, corpus = self.op, self._corpus

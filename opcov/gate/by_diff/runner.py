@@ -45,7 +45,8 @@ class Runner:
         self._draws = Counter[str]()
         # The ops in which the base does not always break ties as PyTorch does.
         self._unbound: set[str] = set()
-        self._watched: frozenset[Span] = frozenset()
+        # The changed code that has yet to run.
+        self._missed: frozenset[Span] = frozenset()
 
     @property
     def has_failed(self) -> bool:
@@ -63,7 +64,7 @@ class Runner:
         """The plans take turns."""
         share_out_work(self.plans)
         missed = [each for stretch in self.diff.unexecuted(self.executed) for each in stretch]
-        self._watched = spans_of(missed) - self.executed
+        self._missed = spans_of(missed) - self.executed
         places = {(each.file, each.first) for each in missed}
         for plan in self.plans:
             plan.is_searching = any((e.file, e.first) in places for e in plan.op.statements)
@@ -89,7 +90,10 @@ class Runner:
             made = (
                 MadeCases(batch.job) if isinstance(batch.job, tuple) else next(answers)
             ) or MadeCases()
-            self.unmade += [Gap("unmade", plan.op.op, detail=made.error)] if made.error else []
+            if made.error:
+                job = batch.job
+                like = f", on calls like {call_of(job.case)}" if isinstance(job, VaryJob) else ""
+                self.unmade.append(Gap("unmade", plan.op.op, detail=made.error + like))
             placed.append((plan, batch, self._runs(plan.op, batch, made.cases)))
         self._trace(placed)
         waiting: dict[Plan, list[CaseRun]] = defaultdict(list)
@@ -98,9 +102,9 @@ class Runner:
                 self._measure(batch.job.case, runs)
             if plan.only_searches and batch.variety is None and not self.head.converts:
                 # Tracing is far cheaper than running, and has shown which are of any use.
-                waiting[plan] += (run for run in runs if run.reaches and run.executed)
+                waiting[plan] += (r for r in runs if r.reaches and r.executed & self._missed)
             else:
-                waiting[plan] += _to_run(plan.op, batch, runs, compiles=not self.head.converts)
+                waiting[plan] += _to_run(plan.op, batch, runs, self._missed, not self.head.converts)
         # A plain fault shows in a plan's first few cases, and then the others need not run.
         for runs in waiting.values():
             runs[:] = _compiled_first(runs)
@@ -143,7 +147,9 @@ class Runner:
     def _trace(self, placed: Sequence[Placed]) -> None:
         # Other values leave a program as it is, and were only made where the two differ.
         traced = [r for _, batch, runs in placed if batch.variety != "values" for r in runs]
-        new = self._on_head(traced, "trace")
+        # A plan follows up the cases that execute its changed code, so it has to know which do.
+        own = {plan.op.op: spans_of(plan.op.statements) for plan, _, _ in placed if plan.op.keys}
+        new = self._on_head(traced, "trace", own)
         for plan, batch, runs in placed:
             for run in runs:
                 run.reaches = batch.variety == "values" or _reaches(
@@ -163,7 +169,7 @@ class Runner:
 
     def _compare(self, runs: Sequence[CaseRun]) -> None:
         """Run the cases on the head, and on the base where that could show a regression."""
-        new = self._on_head(runs, "glance")
+        new = self._on_head(runs, "glance", {})
         # Judging a distribution takes seconds, so a few calls of each op stand for the others.
         random = [run.case for run in runs if _is_undrawn(new.get(run.case.id))]
         random.sort(key=lambda case: abs(size_of(case) - _DRAWN_SIZE))
@@ -172,7 +178,7 @@ class Runner:
         drawn = [case for case in drawn if self._draws[stem(case.call.op)] < _DRAWN]
         drawn += executing * (sum(self._draws.values()) < _DRAWN * (2 + len(self.plans)))
         self._draws.update(stem(case.call.op) for case in drawn)
-        new |= self.head.examine(drawn, "run", self._watched)
+        new |= self.head.examine(drawn, "run", self._missed)
         for run in runs:
             if (seen := new.get(run.case.id)) is None:
                 continue
@@ -192,13 +198,18 @@ class Runner:
                 run.is_lost = is_lost or (new[run.case.id].is_lost and not run.fails)
         self._compare_choices([run for run in runs if run.had_a_choice])
 
-    def _on_head(self, runs: Sequence[CaseRun], how: How) -> dict[str, Examination]:
-        """Watching slows a case, and is of no use in an op whose changed code has all run."""
+    def _on_head(
+        self, runs: Sequence[CaseRun], how: How, followed: Mapping[str, frozenset[Span]]
+    ) -> dict[str, Examination]:
+        """Watching slows a case, so it is only for code that is missed, or `followed` for an op."""
         searching = [plan.op for plan in self.plans if plan.is_searching]
         ops, is_shared = {each.op for each in searching}, not all(each.keys for each in searching)
+        ops |= {op for op, spans in followed.items() if spans}
         watched = {run.case.id: run.case for run in runs if is_shared or run.op in ops}
         found = self.head.examine((r.case for r in runs if r.case.id not in watched), how)
-        return found | self.head.examine(watched.values(), how, self._watched)
+        return found | self.head.examine(
+            watched.values(), how, self._missed.union(*followed.values())
+        )
 
     def on_base(self, runs: Sequence[CaseRun]) -> dict[str, Examination]:
         old = self.base.examine([run.case for run in runs], "run")
@@ -234,7 +245,9 @@ def _reaches(op: AffectedOp, run: CaseRun, seen: Examination | None) -> bool:
     )
 
 
-def _to_run(op: AffectedOp, batch: Batch, runs: list[CaseRun], compiles: bool) -> list[CaseRun]:
+def _to_run(
+    op: AffectedOp, batch: Batch, runs: list[CaseRun], missed: frozenset[Span], compiles: bool
+) -> list[CaseRun]:
     """Those that may differ. This adds the compiled forms of some to `runs`."""
     reaching = [run for run in runs if run.reaches]
     if batch.variety == "lengths":
@@ -243,9 +256,12 @@ def _to_run(op: AffectedOp, batch: Batch, runs: list[CaseRun], compiles: bool) -
         ]
     differing = [run for run in reaching if not run.is_same]
     # Tracing does not show how a tensor is moved, nor what code does only outside a trace.
-    same = sorted((run for run in reaching if run.is_same), key=lambda run: -len(run.executed))
+    same = sorted(
+        (run for run in reaching if run.is_same), key=lambda run: -len(run.executed & missed)
+    )
     if op.keys:
-        same = same[: _ANYWAY * (batch.tier == Tier.FIRST or any(run.executed for run in same))]
+        is_new = any(run.executed & missed for run in same)
+        same = same[: _ANYWAY * (batch.tier == Tier.FIRST or is_new)]
     elif batch.variety is None:
         same = same[:1]
     forward = [run for run in differing if not run.case.call.wrt and run.case.reader is None]
