@@ -82,8 +82,8 @@ _PROLOGUES = {
 # Of the mutants that the gate does not fail, those that no valid call can tell from torchax 0.0.13.
 # The reasons are model-labelled, from its source.
 EQUIVALENT = {
-    "_aten_acosh:2334": "its decorator has made a float of the integer by then",
-    "_aten_special_modified_bessel_i1:4080": "its decorator has made a float of the integer by then",
+    "_aten_acosh:2334": "its decorator has made the integer a float",
+    "_aten_special_modified_bessel_i1:4080": "its decorator has made the integer a float",
     "_aten_cauchy_:125": "it overwrites the values that were changed",
     "_aten_uniform:3832": "it reads only the shape of what was changed",
     "_aten_local_scalar_dense:3679": "it could not be traced before either",
@@ -136,7 +136,7 @@ def draw(tree: dict[str, bytes], seed: int) -> list[Mutant]:
 
 
 def chosen(drawn: list[Mutant]) -> list[Mutant]:
-    """The first of any kind, and then as many of the rare kinds as make up a third of all faults."""
+    """The first of any kind, then enough of the rare kinds to make up a third of all faults."""
     rare = [each for each in drawn[_ANY_KIND:] if each.kind in RARE_KINDS]
     return drawn[:_ANY_KIND] + rare[:_FURTHER_RARE]
 

@@ -92,7 +92,7 @@ class Outline:
 class CarefulJob:
     """A job that makes cases, less any input that takes PyTorch down."""
 
-    handler = "opcov.worker.vary.fatal_inputs:run_carefully"
+    handler = "opcov.worker.fatal_inputs:run_carefully"
     job: Any
 
 

@@ -3,19 +3,21 @@
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import cases_of, cpu_backend
 
-from opcov.records.gate import CarefulJob, InventJob, VaryJob
+from opcov.records.gate import CarefulJob, InventJob, ShrinkJob, VaryJob
 from opcov.records.jobs import ProbeJob
-from opcov.worker.gate.seeds import run_invent
+from opcov.worker.fatal_inputs import run_carefully
+from opcov.worker.gate.seeds import run_invent, run_shrink
+from opcov.worker.judge import size_reduction
 from opcov.worker.judge.verdicts import check_case
 from opcov.worker.trial import Trial
 from opcov.worker.vary.cases import run_probes, run_vary
-from opcov.worker.vary.fatal_inputs import run_carefully
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 WHOLE = (X * 4).long().abs() + 1
@@ -106,6 +108,50 @@ def test_an_input_that_kills_pytorch_is_left_out_and_the_others_are_made(monkeyp
 
     monkeypatch.setattr(Trial, "run", dying)
     assert list(run_carefully(CarefulJob(job)).cases) == expected
+
+
+def test_a_guess_that_kills_pytorch_is_left_out():
+    """Batch norm reads its running statistics in eval mode, even where they are None."""
+    made = run_carefully(CarefulJob(InventJob(("aten.native_batch_norm",))))
+    assert made.error is None
+
+
+def test_a_smaller_call_that_kills_pytorch_is_passed_over(monkeypatch):
+    case, run = cases_of(torch.tanh, torch.zeros(400, 500))[-1], size_reduction.run_on_cpu
+    (fatal,) = run_shrink(ShrinkJob((case,))).cases
+
+    def dying(call, slots):
+        is_fatal = slots[0].shape == fatal.tensors[0].shape
+        return os.kill(os.getpid(), signal.SIGKILL) if is_fatal else run(call, slots)
+
+    monkeypatch.setattr(size_reduction, "run_on_cpu", dying)
+    (other,) = run_carefully(CarefulJob(ShrinkJob((case,)))).cases
+    assert other.tensors[0].shape not in (fatal.tensors[0].shape, (400, 500))
+
+
+def varied_arguments(function, *args):
+    return run_vary(VaryJob(cases_of(function, *args)[-1], "arguments")).cases
+
+
+def test_an_axis_is_emptied_together_with_the_sizes_that_name_it():
+    cases = varied_arguments(lambda x: x.broadcast_to(2, 4, 6), X)
+    assert (0, 6) in {case.tensors[0].shape for case in cases}
+
+
+def test_attention_gets_more_query_heads_than_key_heads():
+    heads = X.view(1, 2, 3, 4)
+    attention = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    cases = varied_arguments(attention, heads, heads + 1, heads + 2)
+    assert [4, 2, 2] in [[spec.shape[1] for spec in c.tensors] for c in cases if c.tensors[2].shape]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(torch.Tensor.copy_, [(4, 6), ()]), (torch.add, [()]), (lambda x, y: x @ y.T, [])],
+)
+def test_an_operand_is_left_on_the_cpu_only_where_an_accelerator_would_take_it(function, shapes):
+    cases = varied_arguments(function, X.clone(), X + 1)
+    assert [spec.shape for case in cases for spec in case.tensors if spec.host] == shapes
 
 
 def test_a_probe_takes_hostile_values_too():

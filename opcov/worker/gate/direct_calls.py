@@ -14,6 +14,7 @@ from opcov.calls import operations
 from opcov.calls.arguments import BACKEND, REFUSALS, Unsupported, decode, encode, tensors_in
 from opcov.calls.dispatch_log import OpLog
 from opcov.records.cases import Call
+from opcov.worker.fatal_inputs import is_fatal
 from opcov.worker.trial import Trial
 
 _SHAPES = ((3, 4), (4, 4), (4,), (2, 4, 4), (2, 4, 4, 4), (1, 2, 4, 4, 4))
@@ -132,6 +133,8 @@ def _by_name(op: Any, given: dict[str, Any]) -> Trial:
     for p in (p for p in parameters if p.is_out):
         kwargs[p.name] = torch.zeros_like(tensors_in(op.overloadpacket(*args, **kwargs))[0])
     trial = _trial(str(op), args[:kept], kwargs)
+    if is_fatal(trial.run):
+        raise RuntimeError("PyTorch dies of it")
     trial.run()
     return trial
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from opcov.calls.execute import invoke, run_on_cpu, store
 from opcov.records.cases import Call, Case, TensorSpec
 from opcov.records.jobs import BUDGET
 from opcov.records.op_names import base_name
+from opcov.worker.fatal_inputs import is_fatal
 
 _META = torch.device("meta")
 _MOST_LENGTHS = 5
@@ -98,7 +100,12 @@ def _alike(before: Shapes, after: Shapes | None) -> bool:
 
 
 def _outputs(case: Case, on_cpu: bool) -> Shapes | None:
-    """The shapes that the case's calls return. None if one of them raises."""
+    """The shapes that the case's calls return. None if PyTorch does not take one of them."""
+    attempt = partial(_try_outputs, case, on_cpu)
+    return None if is_fatal(attempt) else attempt()
+
+
+def _try_outputs(case: Case, on_cpu: bool) -> Shapes | None:
     shapes = []
     try:
         slots = {

@@ -127,7 +127,7 @@ def _arguments(trial: Trial) -> Varied:
     label = reference_for(trial).label
     for vary in (edge_arguments.arguments, edge_arguments.by_keyword):
         yield from ((text, None, _renumbered(each)) for text, each in vary(trial, label))
-    yield from _plainly(devices.partly_on_cpu(trial))
+    yield from _plainly(itertools.chain(shapes.multiples(trial), devices.partly_on_cpu(trial)))
     for slots in dict.fromkeys((tuple(trial.tensors), tuple(trial.tensors)[1:])):
         filled = [slot for slot in slots if trial.tensors[slot].numel()]
         scalars = {slot: trial.tensors[slot].flatten()[0] for slot in filled}
@@ -183,9 +183,9 @@ def _variations(trial: Trial) -> Iterator[tuple[str, Trial]]:
     for axes in list(trial_edits.axis_groups(trial))[:_AXES]:
         where = f"{python_source.variable(axes[0][0])}.shape[{axes[0][1]}]"
         for size in (0, 1):
-            if trial.tensors[axes[0][0]].shape[axes[0][1]] != size:
-                if found := shapes.resized(trial, axes, size):
-                    yield f"a size of {size} in {where}", found
+            is_new = trial.tensors[axes[0][0]].shape[axes[0][1]] != size
+            if is_new and (found := shapes.resized(trial, axes, size)):
+                yield f"a size of {size} in {where}", found
     if trial.tensors and trial.tensors[0].dim() and 0 not in trial.host:
         yield "a non-contiguous x0", _strided(trial)
     if len(trial.tensors) > 1 and trial.tensors[1].is_floating_point():

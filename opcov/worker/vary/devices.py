@@ -26,7 +26,9 @@ def _is_allowed(trial: Trial) -> bool:
     try:
         with FakeTensorMode():
             slots = {
-                slot: torch.empty(t.shape, dtype=t.dtype).to("cpu" if slot in trial.host else device)
+                slot: torch.empty(t.shape, dtype=t.dtype).to(
+                    "cpu" if slot in trial.host else device
+                )
                 for slot, t in trial.tensors.items()
             }
             invoke(trial.call, slots, {"backend": device})

@@ -12,14 +12,16 @@ from opcov.calls import python_source
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import invoke
 from opcov.records.cases import Call
+from opcov.worker.fatal_inputs import is_fatal
 from opcov.worker.trial import Trial
 from opcov.worker.vary import trial_edits
-from opcov.worker.vary.fatal_inputs import is_fatal
 
 Axes = list[tuple[int, int]]
 Named = Iterator[tuple[str, Trial]]
 # The length at which a program's growth is measured, and the axes that are tried.
 MEASURED, _AXES = 256, 4
+# Of axes that have one length, so many are tried alone.
+_TIED = 4
 # Beyond the largest vocabularies, long contexts, usual ones and short ones.
 _LENGTHS = (2**18 + 3, 2**15 + 3, 2**12 + 3, 2**10 + 3)
 # The most elements in a call's inputs or outputs, and on the way between them: as a rule, and to
@@ -77,6 +79,15 @@ def near(trial: Trial, numbers: Sequence[float]) -> Named:
 def ranks_and_lists(trial: Trial) -> Named:
     yield from _ranks(trial, _RANKS)
     yield from _lists(trial, _LISTS)
+
+
+def multiples(trial: Trial) -> Named:
+    """One axis twice as long as those of other tensors that it matches, as with grouped heads."""
+    for axes in trial_edits.axis_groups(trial):
+        for pair in axes[:_TIED] if len({slot for slot, _ in axes}) > 1 else ():
+            length = 2 * _length(trial, axes)
+            if length > 2 and (found := resized(trial, [pair], length)):
+                yield _size_in([pair], length), found
 
 
 def long_enough(trial: Trial, original: Trial) -> Trial:
