@@ -8,6 +8,7 @@ from typing import Any
 
 from opcov.records.gate import CarefulJob
 
+_REPEATS = 8
 _is_careful = ContextVar("is_careful", default=False)
 
 
@@ -25,7 +26,9 @@ def is_fatal(attempt: Callable[[], object]) -> bool:
         return False
     if (child := os.fork()) == 0:
         try:
-            attempt()
+            # A write beyond a buffer does harm only if something that matters lies there.
+            results = [attempt() for _ in range(_REPEATS)]
+            results.clear()
         finally:
             os._exit(0)
     return os.waitpid(child, 0)[1] != 0

@@ -133,6 +133,12 @@ def varied_arguments(function, *args):
     return run_vary(VaryJob(cases_of(function, *args)[-1], "arguments")).cases
 
 
+def test_a_list_of_sizes_may_hold_none():
+    job = VaryJob(cases_of(F.adaptive_avg_pool2d, X[None], [2, None])[-1], "arguments")
+    made = run_vary(job)
+    assert made.cases and made.error is None
+
+
 def test_an_axis_is_emptied_together_with_the_sizes_that_name_it():
     cases = varied_arguments(lambda x: x.broadcast_to(2, 4, 6), X)
     assert (0, 6) in {case.tensors[0].shape for case in cases}

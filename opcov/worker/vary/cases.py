@@ -18,6 +18,7 @@ from opcov.records.gate import Constants, MadeCases, Variety, VaryJob
 from opcov.records.jobs import ProbeJob
 from opcov.records.op_groups import STRUCTURED
 from opcov.worker.backend import Backend
+from opcov.worker.fatal_inputs import is_fatal
 from opcov.worker.judge.assess import Uncheckable, reference_for
 from opcov.worker.judge.differentiation import gradient_trial
 from opcov.worker.judge.reference import Reference
@@ -147,7 +148,8 @@ def _gradient(trial: Trial) -> Varied:
     for count in range(len(floats), 0, -1):
         found = replace(trial, call=replace(call, grad="on", wrt=tuple(floats[:count])))
         with contextlib.suppress(*REFUSALS, Uncheckable):
-            if any(gradient.any() for gradient in gradient_trial(found).run()):
+            run = gradient_trial(found).run
+            if not is_fatal(run) and any(gradient.any() for gradient in run()):
                 yield "", None, replace(found, call=replace(found.call, unread=trial.call.unread))
 
 

@@ -131,7 +131,7 @@ def _other_values(value: Any, rank: int) -> list[Any]:
             return [other for other in (1, 0) if other != value][:1]
         case float():
             return [float(round(value) or 1), 2.0][: 1 + (value == 1)]
-        case [first, *_] if isinstance(first, int):
+        case [_, *_] if all(isinstance(item, int) for item in value):
             return [[item % rank for item in value]] if rank else [[item + 1 for item in value]]
         case {"tuple": [int(), *_] as items}:
             return [{"tuple": other} for other in _other_values(items, rank)]
