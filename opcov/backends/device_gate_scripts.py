@@ -35,6 +35,14 @@ def autocast_of_products(adapter: Adapter) -> Pair:
     return _both(adapter, function)
 
 
+def autocast_of_large_products(adapter: Adapter) -> Pair:
+    def function(x: torch.Tensor, autocast: Autocast) -> Any:
+        with autocast(torch.bfloat16):
+            return torch.mm(x.repeat(2**16 + 1, 1), x), x.repeat(2, 1, 2, 1, 2, 1, 1) @ x
+
+    return _both(adapter, function)
+
+
 def autocast_to_float16(adapter: Adapter) -> Pair:
     def function(x: torch.Tensor, autocast: Autocast) -> Any:
         with autocast(torch.float16):

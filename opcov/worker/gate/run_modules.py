@@ -21,14 +21,15 @@ from opcov.tracers.messages import Job, Progress, Target
 from opcov.worker.backend import Backend
 from opcov.worker.gate.coverage import watching
 from opcov.worker.gate.examine import root_of
-from opcov.worker.gate.small_modules import MODULES, inputs
+from opcov.worker.gate.small_modules import MODULES, inputs_of
 
 # From an adapter to what the backend gives, on the CPU, and what it should give.
 Script = Callable[[Adapter], tuple[Any, Any]]
 
 
 def load(job: Job) -> Model:
-    return Model(MODULES[job.target.name][0](), inputs())
+    module = MODULES[job.target.name][0]()
+    return Model(module, *inputs_of(module))
 
 
 def run_trace(job: TraceModulesJob) -> dict[str, GraphJob | str]:

@@ -12,8 +12,10 @@ MODULES: dict[str, tuple[Callable[[], nn.Module], tuple[str, ...]]] = {}
 _T = TypeVar("_T", bound=Callable[..., Any])
 
 
-def inputs() -> tuple[Tensor]:
-    return (torch.randn(6, 8, generator=torch.Generator().manual_seed(0)),)
+def inputs_of(module: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """One matrix, unless the module makes others from it."""
+    x = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
+    return getattr(module, "inputs", lambda x: ((x,), {}))(x)
 
 
 class _Function(nn.Module):
@@ -44,6 +46,64 @@ class Layers(nn.Module):
         for block in self.blocks:
             x = x + block(x)
         return x
+
+
+@_in("eager", "jit", "train", "export")
+class Large(nn.Module):
+    """With a real vocabulary, a long sequence, a high rank and more weights than a list of ten."""
+
+    ids: Tensor
+    grid: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(2**17 + 3, 8)
+        self.shifts = nn.ParameterList(torch.randn(8) for _ in range(70))
+        self.register_buffer("ids", torch.arange(2**12 + 3) * 32 % (2**17 + 3))
+        self.register_buffer("grid", torch.randn(2, 1, 2, 1, 2, 1, 8))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        shifted = x + torch.stack(list(self.shifts)).view(70, 1, 8)
+        return self.embedding(self.ids), self.embedding.weight * x[0], shifted.sum(1) * self.grid
+
+
+@_in("eager", "jit", "train", "export")
+class Inputs(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8))
+
+    def inputs(self, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (x, x.cos(), [x.sin(), x > 0], {"b": x.exp(), "a": x.argmax(1).int() % 6}), {}
+
+    def forward(self, x: Tensor, y: Tensor, pair: list[Tensor], named: dict[str, Tensor]) -> Any:
+        mixed = torch.where(pair[1], pair[0], named["b"])
+        return (x - 2 * y) * self.weight, mixed.index_select(0, named["a"])
+
+
+@_in("eager", "jit", "export")
+class Keywords(nn.Module):
+    def inputs(self, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (x,), {"scale": x.cos(), "shift": x.sin()}
+
+    def forward(self, x: Tensor, *, scale: Tensor, shift: Tensor) -> Tensor:
+        return x * scale + shift
+
+
+@_in("eager", "export")
+class Constants(nn.Module):
+    """Tensors that its state dict lacks."""
+
+    table: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8))
+        self.register_buffer("table", torch.randn(8), persistent=False)
+        self.first, self.second = torch.tensor(2.0), torch.tensor(3.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x * self.weight + self.table) * self.first + self.second
 
 
 @_in("eager", "jit", "train", "export")
@@ -90,7 +150,7 @@ class Statistics(nn.Module):
         return self.linear(x), x.cos()
 
 
-@_in("eager", "jit")
+@_in("eager", "jit", "export")
 class Dtypes(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -143,6 +203,23 @@ def writes_through_nested_slices(x: Tensor) -> Tensor:
     y = x * 2
     y[1:][:, 2:7][1:4, ::2].mul_(3)
     return y
+
+
+@_in("eager", "jit")
+def writes_through_large_slices(x: Tensor) -> tuple[Tensor, Tensor]:
+    long, high = x.repeat(2**15, 1), x.repeat(2, 1, 2, 1, 2, 1, 1)
+    long[5:-5].add_(1)
+    high[1:, :, :1, :, 1:, 2:, 1:].mul_(3)
+    return long, high
+
+
+@_in("eager", "jit")
+def writes_through_slices_of_other_dtypes(x: Tensor) -> list[Tensor]:
+    dtypes = (torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.complex64)
+    wholes = [(x.abs() * 9).to(dtype) for dtype in dtypes]
+    for whole in wholes:
+        whole[1:4].add_(whole[2:5] * 2)
+    return wholes
 
 
 @_in("eager", "jit")
