@@ -5,12 +5,13 @@ import signal
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import cases_of, cpu_backend
 
-from opcov.records.gate import CarefulJob, InventJob, ShrinkJob, VaryJob
+from opcov.records.gate import CarefulJob, Constants, InventJob, ShrinkJob, VaryJob
 from opcov.records.jobs import ProbeJob
 from opcov.worker.fatal_inputs import run_carefully
 from opcov.worker.gate.seeds import run_invent, run_shrink
@@ -131,6 +132,14 @@ def test_a_smaller_call_that_kills_pytorch_is_passed_over(monkeypatch):
 
 def varied_arguments(function, *args):
     return run_vary(VaryJob(cases_of(function, *args)[-1], "arguments")).cases
+
+
+def test_cases_near_a_huge_constant_can_be_stored():
+    case = cases_of(lambda x: torch.ops.aten.leaky_relu.default(x, 0.5), X)[-1]
+    made = run_vary(VaryJob(case, "constants", Constants((1 << 63, 1 << 70))))
+    assert 2.0**64 in [each.call.args[1] for each in made.cases]
+    assert msgspec.msgpack.encode(made)
+    assert all(type(each.call.args[1]) is float for each in made.cases)
 
 
 def test_a_list_of_sizes_may_hold_none():

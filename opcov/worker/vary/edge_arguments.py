@@ -94,7 +94,9 @@ def _named(name: str, value: Any, kind: str, constants: Constants) -> list[Any]:
         case (int(), _) | (None, "int"):
             return whole
         case (float(), _) | (None, "float" | "number"):
-            return [factor * number for number in constants.numbers for factor in (1, 2, 0.5, -2)]
+            # A constant such as `1 << 63` is soon beyond what an integer argument can hold.
+            numbers = (n if abs(n) <= _LARGEST else float(n) for n in constants.numbers)
+            return [factor * number for number in numbers for factor in (1, 2, 0.5, -2)]
         case (({"tuple": [*items, int()]} | [*items, int()]), _):
             return [[*items, number] for number in whole if number > 0]
     return []
