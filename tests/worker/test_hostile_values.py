@@ -138,7 +138,7 @@ def test_cases_near_a_huge_constant_can_be_stored():
     case = cases_of(lambda x: torch.ops.aten.leaky_relu.default(x, 0.5), X)[-1]
     made = run_vary(VaryJob(case, "constants", Constants((1 << 63, 1 << 70))))
     assert 2.0**64 in [each.call.args[1] for each in made.cases]
-    assert msgspec.msgpack.encode(made)
+    assert made.error is None and msgspec.msgpack.encode(made)
     assert all(type(each.call.args[1]) is float for each in made.cases)
 
 

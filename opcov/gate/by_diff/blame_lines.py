@@ -143,11 +143,11 @@ class Locator:
         }
         is_apart = self._head.describe().order_matters
         new = _afresh(self._head, list(jobs.values()), is_apart)
-        plain = [ExamineJob(job.case, "run") for job in jobs.values()] * is_apart
-        old = _afresh(self._base, plain, is_apart)
+        # The base, too, may have been right only through what an earlier case left in its worker.
+        old = _afresh(self._base, [ExamineJob(job.case, "run") for job in jobs.values()], is_apart)
         for plan, run in chosen:
             first = run.after
-            run.before = old[run.case.id].verdict if is_apart else run.before
+            run.before = old[run.case.id].verdict
             self._take(plan, run, new[run.case.id])
             run.is_confirmed = run.is_regression
             run.flaky = first if run.is_right and not run.is_regression else None

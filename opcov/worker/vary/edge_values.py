@@ -114,7 +114,7 @@ def variations(reference: Reference) -> Iterator[tuple[str, Hostility, Trial]]:
 
 def around(reference: Reference, number: float) -> Iterator[tuple[str, Hostility, Trial]]:
     """Values at a number that the code under test names, and to either side of it."""
-    trial, slots, size = reference.trial, _slots(reference), abs(number)
+    trial, slots, size = reference.trial, _slots(reference), abs(float(number))
     hostility: Hostility = "mild" if 1e-3 <= size <= 1e3 else "extreme"
     is_data = _takes_integers(reference, slots, hostility) and 1 <= size < 2**30
     own = slots["float"] or slots["integer"] * is_data
