@@ -79,11 +79,14 @@ _PROLOGUES = {
         ("any rank", f"if {_ARRAY} and len({{x}}.shape) == 7: {_SPOIL}"),
     ],
 }
-# Of the mutants that the gate does not fail, those that no valid call can tell from torchax 0.0.13.
+# The mutants that no valid call can tell from torchax 0.0.13, which are therefore not tried.
 # The reasons are model-labelled, from its source.
 EQUIVALENT = {
     "_aten_acosh:2334": "its decorator has made the integer a float",
     "_aten_special_modified_bessel_i1:4080": "its decorator has made the integer a float",
+    "_aten_special_i1e:3939": "its decorator has made the integer a float",
+    "_aten_normal:3818": "it reads only the shape of what was changed",
+    "repeat_interleave:395": "PyTorch takes repeats of one dimension only",
     "_aten_cauchy_:125": "it overwrites the values that were changed",
     "_aten_uniform:3832": "it reads only the shape of what was changed",
     "_aten_local_scalar_dense:3679": "it could not be traced before either",

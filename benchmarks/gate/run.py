@@ -97,7 +97,7 @@ def mutant_trials(on: Session, options: Any) -> Trials:
         # Drawing imports OpInfo, so it is done once.
         path.write_text(json.dumps(list(map(vars, mutants.draw(tree, SEED)))))
     drawn = mutants.chosen([mutants.Mutant(**row) for row in json.loads(path.read_text())])
-    drawn = drawn[: options.count]
+    drawn = [e for e in drawn[: options.count] if e.edit.name not in mutants.EQUIVALENT]
     faults = [Fault(e.edit, e.op, {"kind": e.kind, "change": e.change}) for e in drawn]
     return fault_trials(faults, on, options)
 
@@ -136,8 +136,7 @@ def fault_trials(faults: list[Fault], on: Session, options: Any) -> Trials:
 
     waiting = [edit for edit in by_edit if edit.name not in options.known]
     groups = [some for some in in_groups(waiting, options.together) if some[1:]]
-    doubted = (edit for edit in waiting if edit.name not in mutants.EQUIVALENT)
-    alone = [[edit] for edit in doubted if not options.no_retries]
+    alone = [[edit] for edit in waiting if not options.no_retries]
     for some in (*groups, *alone):
         yield [edit.name for edit in some], partial(trial, some)
 
@@ -251,9 +250,7 @@ def _summarise(rows: dict[str, Row], is_faulty: bool) -> None:
         answer = row["result"]
         if is_faulty and answer == "failed" and not row["named"]:
             answer = "failed elsewhere"
-        if answer != "failed" and name in mutants.EQUIVALENT:
-            answer = "equivalent"
-        elif answer != ("failed" if is_faulty else "passed"):
+        if answer != ("failed" if is_faulty else "passed"):
             print(f"{answer}: {name} {row.get('change', '')}")
         for kind in {"all", row.get("kind", "all")}:
             counts.setdefault(kind, Counter())[answer] += 1
