@@ -91,6 +91,7 @@ EQUIVALENT = {
     "_aten_uniform:3832": "it reads only the shape of what was changed",
     "_aten_local_scalar_dense:3679": "it could not be traced before either",
     "empty_strided:345": "the size is never an array of floats",
+    "rand:364": "a size by keyword raises with and without that branch",
     "one_hot:154": "PyTorch takes no floats for it",
     "_aten_avg_pool:2204": "the divisor that lost its batch axis is broadcast to the same values",
     "_aten_exponential_:170": "it overwrites the values that were changed",

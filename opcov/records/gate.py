@@ -279,5 +279,5 @@ class VaryJob:
     case: Case
     variety: Variety
     constants: Constants = Constants()
-    # For `sizes`, the length beyond which the case's longest axis would cost the backend too much.
+    # For `sizes`, the longest that the case's longest axis is made, unless the constants say so.
     longest: int = 1 << 31

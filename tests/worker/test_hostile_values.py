@@ -197,6 +197,25 @@ def test_indices_are_made_negative_and_offsets_are_not():
     assert "NaN" in found and "negative indices" not in found
 
 
+def sizes_of(variety, function, *args, numbers=()):
+    made = run_vary(VaryJob(cases_of(function, *args)[-1], variety, Constants(numbers)))
+    return [case.tensors[0].shape for case in made.cases]
+
+
+def test_a_matrix_that_grows_stays_positive_definite():
+    assert (256, 256) in sizes_of("lengths", torch.linalg.cholesky, X @ X.T + torch.eye(4))
+
+
+def test_axes_grow_together_where_one_is_the_product_of_others():
+    a = torch.randn(2, 3, 6, generator=torch.Generator().manual_seed(0))
+    assert (2, 120, 240) in sizes_of("lengths", torch.linalg.tensorsolve, a, a[..., 0].clone())
+
+
+def test_a_count_of_elements_is_reached_by_an_image_whose_sides_are_tied():
+    found = sizes_of("sizes", F.max_pool2d, torch.ones(1, 2, 8, 8), 2, numbers=(200_000,))
+    assert (1, 2, 317, 317) in found
+
+
 def test_an_axis_is_not_lengthened_until_the_result_overflows():
     case = cases_of(lambda x: x.cumprod(0), torch.full([5], 3.0))[-1]
     assert {each.tensors[0].shape[0] for each in run_vary(VaryJob(case, "lengths")).cases} == {

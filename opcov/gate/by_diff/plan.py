@@ -248,7 +248,9 @@ class Plan:
     def _lengthen(self, runs: Sequence[CaseRun]) -> None:
         for short, long in zip(runs[::2], runs[1::2], strict=False):
             if long.reaches and not long.fails and (longest := longest_axis(short, long)):
-                job = VaryJob(long.case, "sizes", self.op.constants, longest)
+                # A size that costs the backend much is worth it only for a branch that has not run.
+                numbers = (n for n in self.op.constants.numbers if n < longest or self.is_searching)
+                job = VaryJob(long.case, "sizes", Constants(tuple(numbers)), longest)
                 self._push([Batch(job, Tier.VARIED, 8)])
 
     def _vary(

@@ -1,5 +1,6 @@
 """A call with long axes, high ranks and long lists, as real models have and samples lack."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from opcov.calls import python_source
 from opcov.calls.arguments import tensors_in
 from opcov.calls.execute import invoke
 from opcov.records.cases import Call
+from opcov.records.op_groups import LINEAR_ALGEBRA
 from opcov.worker.fatal_inputs import is_fatal
 from opcov.worker.trial import Trial
 from opcov.worker.vary import trial_edits
@@ -34,13 +36,29 @@ _LISTS, _LONGEST_LIST = (9, 70), 1100
 
 def lengths(trial: Trial) -> Named:
     """For each of some axes, the call with it long, and four times as long."""
-    for axes in list(trial_edits.axis_groups(trial))[:_AXES]:
+    groups, is_found = list(trial_edits.axis_groups(trial))[:_AXES], False
+    for axes in groups:
         for length in (MEASURED, MEASURED // 4):
             short, long = (resized(trial, axes, n, _SMALL) for n in (length // 4, length))
             if short and long and not _comes_to_overflow(trial, long):
                 yield _size_in(axes, length // 4), short
                 yield _size_in(axes, length), long
+                is_found = True
                 break
+    # One axis may have to be the product of others.
+    for pair in () if is_found else itertools.combinations(groups, 2):
+        factor = MEASURED // 4 // max(_length(trial, pair[0]), 1)
+        both = [(n, _scaled(trial, pair, n)) for n in (factor, 4 * factor)]
+        if factor > 1 and all(_is_valid(each, _SMALL) for _, each in both):
+            yield from ((_size_in(pair[0], n * _length(trial, pair[0])), e) for n, e in both)
+            return
+
+
+def _scaled(trial: Trial, groups: Iterable[Axes], factor: int) -> Trial:
+    longer = trial
+    for axes in groups:
+        longer = trial_edits.resized(longer, axes, factor * _length(trial, axes))
+    return _without_repeats(trial, longer)
 
 
 def sizes(trial: Trial, numbers: Sequence[float], longest: int) -> Named:
@@ -50,14 +68,16 @@ def sizes(trial: Trial, numbers: Sequence[float], longest: int) -> Named:
         if found := _alone(trial, axes, length, _USUAL):
             yield _size_in(axes, length), found
             break
-    for number in (n for n in _whole(numbers) if MEASURED < n < longest):
+    tied = sum(slot == axes[0][0] for slot, _ in axes)
+    others = max(trial.tensors[axes[0][0]].numel() // _length(trial, axes) ** tied, 1)
+    for number in (n for n in _whole(numbers) if n > MEASURED):
         # The number may be a length, or else a count of elements.
-        others = trial.tensors[axes[0][0]].numel() // _length(trial, axes)
         for length in (number, number + 1):
             if found := _alone(trial, axes, length, _UTMOST):
                 yield _size_in(axes, length), found
-        if not found and (found := resized(trial, axes, number // others + 1, _UTMOST)):
-            yield _size_in(axes, number // others + 1), found
+        length = int((number / others) ** (1 / tied)) + 1
+        if not found and (found := resized(trial, axes, length, _UTMOST)):
+            yield _size_in(axes, length), found
 
 
 def near(trial: Trial, numbers: Sequence[float]) -> Named:
@@ -114,7 +134,28 @@ def resized(trial: Trial, axes: Axes, length: int, most: tuple[int, int] = _SMAL
     matched = _with_integers(plain, lambda number: length if number == old else number)
     forms = [plain] if matched == plain.call else [plain, replace(plain, call=matched)]
     spread = [each for form in forms if (each := _with_spread_indices(form, old, length))]
-    return next((form for form in (*spread, *forms) if _is_valid(form, most)), None)
+    squares = [
+        s for s, t in trial.tensors.items() if {(s, t.dim() - 2), (s, t.dim() - 1)} <= {*axes}
+    ]
+    is_matrix = squares and trial.call.op in LINEAR_ALGEBRA and length > old > 0
+    blocks = [_block_diagonal(trial, plain, squares)] if is_matrix else []
+    return next((form for form in (*blocks, *spread, *forms) if _is_valid(form, most)), None)
+
+
+def _block_diagonal(trial: Trial, longer: Trial, squares: Sequence[int]) -> Trial:
+    """Copies of a square matrix along the diagonal are as definite and invertible as it was."""
+    old, new = (each.tensors[squares[0]].shape[-1] for each in (trial, longer))
+    block, at = torch.arange(new) // old, torch.arange(new) % old
+    # Each has a scale of its own, so that their eigenvalues differ.
+    scales = (block == block[:, None]) * (1 + block / (block[-1] + 1))
+
+    def spread(slot: int, tensor: torch.Tensor) -> torch.Tensor:
+        small = trial.tensors[slot]
+        if slot not in squares or small.shape[:-2] != tensor.shape[:-2]:
+            return tensor
+        return (small[..., at[:, None], at] * scales).to(tensor.dtype)
+
+    return longer.with_floats(spread)
 
 
 def can_run(trial: Trial, most: tuple[int, int] = _UTMOST) -> bool:
