@@ -85,6 +85,7 @@ EQUIVALENT = {
     "_aten_acosh:2334": "its decorator has made the integer a float",
     "_aten_special_modified_bessel_i1:4080": "its decorator has made the integer a float",
     "_aten_special_i1e:3939": "its decorator has made the integer a float",
+    "_aten_bernoulli:3712": "it reads only the shape of what was changed",
     "_aten_normal:3818": "it reads only the shape of what was changed",
     "repeat_interleave:395": "PyTorch takes repeats of one dimension only",
     "_aten_cauchy_:125": "it overwrites the values that were changed",

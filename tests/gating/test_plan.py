@@ -8,6 +8,7 @@ from opcov.gate.by_diff.python_diff import diff_of, spans_of
 from opcov.gate.by_diff.seed_cases import Corpus
 from opcov.records.cases import Call, Case, TensorSpec
 from opcov.records.gate import Program, SampleJob, VaryJob
+from opcov.records.verdicts import Verdict
 
 BEFORE = b"def div(x, y):\n  if isinstance(y, float):\n    return x / y\n  return x // y\n"
 CHANGED = diff_of({"a.py": BEFORE}, {"a.py": BEFORE.replace(b"x / y", b"x * y")}).changed
@@ -63,6 +64,22 @@ def test_calls_that_execute_the_change_are_varied_before_those_that_miss_it():
     plan.learn(seeds, runs)
     varied = [batch.job.case for batch in batches_of(plan) if batch.variety == "dtypes"]
     assert [case.call.args[1] for case in varied] == [2.5, 3.5, 2, 3]
+
+
+def test_each_mode_of_an_op_is_lengthened_though_the_quota_is_spent():
+    (plan,) = plans(1)
+    plan.is_searching, modes = False, ["nearest", "linear", "cubic", "area"]
+    for mode in modes:
+        plan.learn(Batch((), Tier.FIRST, 0), [run_of(mode)])
+    varied = [batch.job.case for batch in batches_of(plan) if batch.variety == "lengths"]
+    assert [case.call.args[1] for case in varied] == modes
+
+
+def test_where_every_seed_fails_other_arguments_are_tried():
+    (plan,) = plans(1)
+    (run := run_of(2)).after = Verdict("wrong")
+    plan.learn(Batch((), Tier.FIRST, 0), [run])
+    assert [batch.variety for batch in batches_of(plan) if batch.variety] == ["arguments"]
 
 
 def test_the_estimate_counts_the_search_for_a_statement_that_has_not_run():

@@ -203,7 +203,9 @@ def sizes_of(variety, function, *args, numbers=()):
 
 
 def test_a_matrix_that_grows_stays_positive_definite():
-    assert (256, 256) in sizes_of("lengths", torch.linalg.cholesky, X @ X.T + torch.eye(4))
+    case = cases_of(torch.linalg.cholesky, X @ X.T + torch.eye(4))[-1]
+    _, long = run_vary(VaryJob(case, "lengths")).cases
+    assert Trial.of(long).run().shape == (256, 256)
 
 
 def test_axes_grow_together_where_one_is_the_product_of_others():

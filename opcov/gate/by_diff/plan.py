@@ -124,7 +124,7 @@ class Plan:
         self._numbers, self._turns = itertools.count(), Counter[object]()
         self._used = Counter[tuple[object, ...]]()
         self._varied: set[object] = set()
-        self._dtype_sets = {frozenset[str]()}
+        self._dtype_sets, self._modes = {frozenset[str]()}, set[str]()
         # The changed code that no case which was varied has executed.
         self._changed = spans_of(op.statements)
         self._unvaried = set(self._changed)
@@ -225,6 +225,14 @@ class Plan:
             # A branch on the dtype of a mask or an index needs a call that has one.
             unlike = [run for run in direct if self._has_new_dtypes(run)]
             self._vary("dtypes", unlike, Tier.VARIED, has_quota=False)
+        # Each mode of an op tends to have code of its own.
+        modes = [run for run in direct if is_seed and self.op.keys and self._has_new_mode(run)]
+        for variety in ("dtypes", "ranks", "lengths"):
+            self._vary(variety, modes, Tier.VARIED, has_quota=False)
+        if is_seed and self.is_searching and not usable:
+            # Where the base gets every seed wrong, it may be right with other arguments.
+            failing = [run for run in telling if not run.case.call.jit and run.case.reader is None]
+            self._vary("arguments", failing, Tier.SEARCH)
         for variety in wider:
             self._vary(variety, direct, Tier.VARIED)
         if is_seed and (self.op.is_named or not self.op.keys):
@@ -238,6 +246,14 @@ class Plan:
         dtypes = frozenset(others) - {first}
         is_new = dtypes not in self._dtype_sets
         self._dtype_sets.add(dtypes)
+        return is_new
+
+    def _has_new_mode(self, run: CaseRun) -> bool:
+        """Whether it is the first to have some word as an argument."""
+        given = (*run.case.call.args, *run.case.call.kwargs.values())
+        words = {each for each in given if isinstance(each, str) and each.isidentifier()}
+        is_new = not words <= self._modes
+        self._modes |= words
         return is_new
 
     def _is_first_to_execute(self, run: CaseRun) -> bool:

@@ -171,7 +171,10 @@ class Runner:
         """Run the cases on the head, and on the base where that could show a regression."""
         new = self._on_head(runs, "glance", {})
         # Judging a distribution takes seconds, so a few calls of each op stand for the others.
-        random = [run.case for run in runs if _is_undrawn(new.get(run.case.id))]
+        doubtful = {
+            run.case.id: run.case for run in runs if _needs_draws(run, new.get(run.case.id))
+        }
+        random = list(doubtful.values())
         random.sort(key=lambda case: abs(size_of(case) - _DRAWN_SIZE))
         executing = [case for case in random if new[case.id].executed][:_DRAWN]
         drawn = list({case.call.op: case for case in random[::-1]}.values())
@@ -182,7 +185,7 @@ class Runner:
         for run in runs:
             if (seen := new.get(run.case.id)) is None:
                 continue
-            self.undrawn += _is_undrawn(seen)
+            self.undrawn += _is_undrawn(seen) and run.case.id in doubtful
             run.after = None if _is_undrawn(seen) else seen.verdict
             run.host, run.cpu_is_unreliable = seen.host or run.host, seen.cpu_is_unreliable
             run.executed |= {*seen.executed}
@@ -286,6 +289,12 @@ def _compiled_first(runs: list[CaseRun]) -> list[CaseRun]:
 
 def _verdicts(found: Mapping[str, Examination]) -> dict[str, Verdict]:
     return {case: seen.verdict for case, seen in found.items() if seen.verdict}
+
+
+def _needs_draws(run: CaseRun, seen: Examination | None) -> bool:
+    """Equal programs draw alike, unless running took code that tracing did not."""
+    is_alike = seen is not None and run.is_same and run.executed.issuperset(seen.executed)
+    return _is_undrawn(seen) and not is_alike
 
 
 def _is_undrawn(seen: Examination | None) -> bool:

@@ -16,7 +16,7 @@ from opcov.errors import one_line
 from opcov.records.cases import Call, Case, Hostility
 from opcov.records.gate import Constants, MadeCases, Variety, VaryJob
 from opcov.records.jobs import ProbeJob
-from opcov.records.op_groups import STRUCTURED
+from opcov.records.op_groups import LINEAR_ALGEBRA, STRUCTURED
 from opcov.worker.backend import Backend
 from opcov.worker.fatal_inputs import is_fatal
 from opcov.worker.judge.assess import Uncheckable, reference_for
@@ -26,7 +26,7 @@ from opcov.worker.judge.size_reduction import reduced
 from opcov.worker.trial import Trial
 from opcov.worker.vary import devices, dtypes, edge_arguments, edge_values, shapes, trial_edits
 
-_SMALL = 4096
+_SMALL, _MOST_EXACT = 4096, 1 << 17
 _AXES = 4
 # The fewest elements for hostile values.
 _ENOUGH = 20
@@ -207,6 +207,11 @@ def _strided(trial: Trial) -> Trial:
     return replace(trial, call=call, tensors=tensors, views=(view,))
 
 
+def _is_structured(call: Call, tensor: torch.Tensor) -> bool:
+    """Values drawn like its own would not be symmetric or definite. Zeros take no room."""
+    return call.op in LINEAR_ALGEBRA and int((tensor != 0).sum()) <= _MOST_EXACT
+
+
 def as_case(trial: Trial) -> Case:
     slots, call = trial.on_cpu(), trial.call
     outputs = tensors_in(run_on_cpu(replace(call, outputs=()), slots))
@@ -217,7 +222,7 @@ def as_case(trial: Trial) -> Case:
         input_values.with_values(
             input_values.layout_of(tensor, host=slot in trial.host, requires_grad=False),
             tensor,
-            _SMALL,
+            tensor.numel() if _is_structured(call, tensor) else _SMALL,
         )
         for slot, tensor in sorted(trial.tensors.items())
     )
