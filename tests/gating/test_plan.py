@@ -1,9 +1,10 @@
 """How a gate spends its work. No backend is involved."""
 
 from opcov.gate.by_diff.affected_ops import AffectedOp
+from opcov.gate.by_diff.batches import Batch, Tier
 from opcov.gate.by_diff.bundled_calls import Calls
 from opcov.gate.by_diff.case_runs import CaseRun
-from opcov.gate.by_diff.plan import Batch, Tier, plans_for, share_out_work
+from opcov.gate.by_diff.plan import plans_for, share_out_work
 from opcov.gate.by_diff.python_diff import diff_of, spans_of
 from opcov.gate.by_diff.seed_cases import Corpus
 from opcov.records.cases import Call, Case, TensorSpec

@@ -5,20 +5,18 @@ What earlier cases showed decides that, and never the clock, the cores or the ca
 
 import heapq
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
 
 from opcov.gate.by_diff.affected_ops import AffectedOp
-from opcov.gate.by_diff.bundled_calls import Kind
+from opcov.gate.by_diff.batches import Batch, Tier, elements_of
 from opcov.gate.by_diff.case_runs import CaseRun, longest_axis
 from opcov.gate.by_diff.python_diff import spans_of
+from opcov.gate.by_diff.seed_batches import Seeds
 from opcov.gate.by_diff.seed_cases import Corpus
 from opcov.gate.group_findings import size_of
 from opcov.records.cases import Case
-from opcov.records.gate import Constants, InventJob, SampleJob, ShrinkJob, Variety, VaryJob
+from opcov.records.gate import Constants, Variety, VaryJob
 from opcov.records.op_stems import stem
 
 # Work is counted in cases traced. A case that is run counts for so many.
@@ -29,12 +27,6 @@ _WHOLE, _LEAST, _SHARED = 5000, 70, 50_000
 _CONVERSION_COST = 3
 # So many ops may have whole plans at once. More than that share their work.
 _MOST_WHOLE = 8
-_DTYPES = ("int64", "bfloat16", "bool", "float16", "uint8", "complex64", "int8", "int32", "int16")
-# Samples and models' calls to a batch, and samples of an entry that is about another op.
-_SAMPLES, _CALLS, _FEW = 6, 24, 3
-_MODEL_CALLS, _INDIRECT = 240, 40
-# Models' calls that run at their own size, and the most elements in them.
-_REAL, _REAL_ELEMENTS = 4, 1 << 20
 # How many cases of each sort are varied in each way. A dtype that the diff names is as float32.
 _QUOTAS: dict[Variety, dict[str, int]] = {
     "values": {"float32": 6, "bfloat16": 2, "int64": 4, "bool": 2, "gradient": 2, "neighbour": 4},
@@ -50,33 +42,6 @@ _QUOTAS: dict[Variety, dict[str, int]] = {
 # Shared code has these for each op, and so many times these in all.
 _SHARED_OPS = 12
 _CASES: dict[Variety, int] = {"values": 20, "arguments": 30, "constants": 30, "dtypes": 16}
-
-
-class Tier(IntEnum):
-    """What is likeliest to show a fault comes first."""
-
-    FIRST = 0
-    VARIED = 1
-    WIDER = 2
-    REST = 3
-    INDIRECT = 4
-    # Variations of variations, for as long as some changed statement has not run.
-    SEARCH = 5
-
-
-@dataclass(frozen=True)
-class Batch:
-    # With cases in place of a job, they are taken as they are.
-    job: SampleJob | InventJob | ShrinkJob | VaryJob | tuple[Case, ...]
-    tier: Tier
-    # About how many cases it gives.
-    cases: int
-    # The batches that are worth making only if this one's cases reach the op.
-    then: tuple["Batch", ...] = ()
-
-    @property
-    def variety(self) -> Variety | None:
-        return self.job.variety if isinstance(self.job, VaryJob) else None
 
 
 def plans_for(
@@ -109,7 +74,7 @@ def _of(op: AffectedOp, failed: Mapping[str, Sequence[Case]]) -> list[Case]:
 
 class Plan:
     def __init__(self, op: AffectedOp, corpus: Corpus, work: int, first: Sequence[Case]) -> None:
-        self.op, self._corpus = op, corpus
+        self.op = op
         # What it may spend if it has the gate to itself, and what it may spend now.
         self.whole_work = self.work = max(work, _LEAST)
         self.runs: list[CaseRun] = []
@@ -129,7 +94,8 @@ class Plan:
         self._changed = spans_of(op.statements)
         self._unvaried = set(self._changed)
         self._push([Batch(tuple(first), Tier.FIRST, len(first))] * bool(first))
-        self._push(self._own_batches() if op.keys else self._batches_of_every_op())
+        seeds = Seeds(op, corpus)
+        self._push(seeds.of_one_op(self.work / _WHOLE) if op.keys else seeds.of_every_op())
 
     @property
     def tier(self) -> Tier | None:
@@ -317,105 +283,11 @@ class Plan:
             turn = 0 if is_urgent else self._turns[way]
             heapq.heappush(self._queue, (batch.tier, turn, next(self._numbers), batch))
 
-    def _own_batches(self) -> list[Batch]:
-        op, corpus = self.op, self._corpus
-        own, others = corpus.entries_of(op.stems)
-        others += (n for n in corpus.entries_of(op.callers)[0] if n not in (*own, *others))
-        kinds = corpus.kinds_of(op.stems)
-        indirect = [kind for kind in corpus.kinds_of(op.callers) if kind not in kinds]
-        most = _level([corpus.counts[kind] for kind in kinds], _MODEL_CALLS * self.work // _WHOLE)
-        calls = [case for kind in kinds for case in corpus.cases(kind, most)]
-        real = sorted((c for c in calls if _elements(c) <= _REAL_ELEMENTS), key=_elements)
-        real = list({case.call.op: case for case in real}.values())[:_REAL]
-        return [
-            *(self._entry(n, Tier.WIDER if at > 2 else Tier.FIRST) for at, n in enumerate(own)),
-            Batch(InventJob(op.keys), Tier.FIRST, 4),
-            *(self._calls(k, Tier.WIDER if at else Tier.FIRST, most) for at, k in enumerate(kinds)),
-            Batch(tuple(real), Tier.WIDER, len(real)),
-            *(self._calls(kind, Tier.INDIRECT, _FEW) for kind in indirect[:_INDIRECT]),
-            *(self._few(name, "float32", Tier.INDIRECT) for name in others[:_INDIRECT]),
-        ]
-
-    def _batches_of_every_op(self) -> list[Batch]:
-        """Each entry in float32 and in two other dtypes, and one call of each kind."""
-        corpus, dtypes = self._corpus, ("float32", *_DTYPES)
-        kinds = sorted(corpus.counts, key=lambda kind: -corpus.counts[kind])
-        # Shuffled, so that a fault of many ops shows soon.
-        names = sorted(corpus.entries, key=lambda name: name[::-1])
-        named = [dtype for dtype in self.op.constants.dtypes if dtype in dtypes[1:]]
-        samples = [
-            self._few(name, dtype, Tier.WIDER if at > _INDIRECT or turn else Tier.FIRST)
-            for turn in range(3)
-            for at, name in enumerate(names)
-            for dtype in [
-                (*named, *_DTYPES)[(at + 4 * turn) % (len(named) + len(_DTYPES))]
-                if turn
-                else "float32"
-            ]
-        ]
-        return [
-            *(
-                self._calls(k, Tier.WIDER if at > _INDIRECT else Tier.FIRST, _CALLS, 1)
-                for at, k in enumerate(kinds)
-            ),
-            *(
-                replace(batch, then=(self._entry(name, Tier.REST),))
-                for batch, name in zip(samples, names, strict=False)
-            ),
-            *samples[len(names) :],
-        ]
-
-    def _entry(self, name: str, tier: Tier) -> Batch:
-        parts = -(-self._corpus.entries[name][0] // _SAMPLES) or 1
-
-        def batch(dtype: str, part: int, tier: Tier) -> Batch:
-            return Batch(SampleJob(name, dtype, self.op.keys, part, parts), tier, _SAMPLES)
-
-        named = [dtype for dtype in self.op.constants.dtypes if dtype in _DTYPES]
-        dtypes = [batch(d, 0, max(tier, Tier.VARIED)) for d in dict.fromkeys((*named, *_DTYPES))]
-        rest = [batch("float32", part, max(tier, Tier.WIDER)) for part in range(1, parts)]
-        rest += (
-            batch(dtype, part, Tier.REST)
-            for part in range(1, parts)
-            for dtype in dict.fromkeys((*named, *_DTYPES[:3]))
-        )
-        return replace(batch("float32", 0, tier), then=(*dtypes, *rest))
-
-    def _few(self, name: str, dtype: str, tier: Tier) -> Batch:
-        parts = -(-self._corpus.entries[name][0] // _FEW) or 1
-        return Batch(SampleJob(name, dtype, self.op.keys, 0, parts), tier, _FEW)
-
-    def _calls(self, kind: Kind, tier: Tier, most: int, count: int = _FEW) -> Batch:
-        cases = self._corpus.cases(kind, max(most, count))
-        chunks = [tuple(cases[at : at + _CALLS]) for at in range(count, len(cases), _CALLS)]
-        then = (
-            Batch(
-                ShrinkJob(chunk),
-                max(tier, Tier.REST if at or not self.op.keys else Tier.WIDER),
-                len(chunk),
-            )
-            for at, chunk in enumerate(chunks)
-        )
-        return Batch(ShrinkJob(tuple(cases[:count])), tier, min(count, len(cases)), tuple(then))
-
 
 def _work_of(run: CaseRun) -> int:
     """A large case takes longer, though far from in proportion."""
     runs = (run.before is not None) + (run.after is not None) + 2 * run.is_blamed
-    return (1 + RUN * runs) * (1 + min(_elements(run.case) >> 17, 4))
-
-
-def _elements(case: Case) -> int:
-    return sum(math.prod(spec.shape) for spec in case.tensors)
-
-
-def _level(counts: Sequence[int], total: int) -> int:
-    """The most that each may have, for all to come to `total`."""
-    for at, count in enumerate(sorted(counts)):
-        if count > (share := total // (len(counts) - at)):
-            return share
-        total -= count
-    return max(counts, default=0)
+    return (1 + RUN * runs) * (1 + min(elements_of(run.case) >> 17, 4))
 
 
 def _sort(run: CaseRun) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opcov.gate.by_diff.affected_ops import AffectedOp
+from opcov.gate.by_diff.batches import Batch, Tier
 from opcov.gate.by_diff.blame_lines import Locator
 from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.case_runs import CaseRun, slowdown
-from opcov.gate.by_diff.plan import Batch, Plan, Tier, share_out_work
+from opcov.gate.by_diff.plan import Plan, share_out_work
 from opcov.gate.by_diff.python_diff import Diff, spans_of
 from opcov.gate.by_diff.seed_cases import Corpus
 from opcov.gate.group_findings import call_of, size_of

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from opcov.gate.by_diff.batches import Batch, Tier
 from opcov.gate.by_diff.builds import Build
 from opcov.gate.by_diff.bundled_calls import User
-from opcov.gate.by_diff.plan import Batch, Plan, Tier
+from opcov.gate.by_diff.plan import Plan
 from opcov.gate.by_diff.runner import Runner
 from opcov.gate.group_findings import size_of
 from opcov.gate.policy import RIGHT
