@@ -1,5 +1,6 @@
 """PyTorch dies of some invalid inputs where it should raise. They are no cases."""
 
+import faulthandler
 import os
 import pkgutil
 from collections.abc import Callable
@@ -25,6 +26,7 @@ def is_fatal(attempt: Callable[[], object]) -> bool:
     if not _is_careful.get():
         return False
     if (child := os.fork()) == 0:
+        faulthandler.disable()
         try:
             # A write beyond a buffer does harm only if something that matters lies there.
             results = [attempt() for _ in range(_REPEATS)]
