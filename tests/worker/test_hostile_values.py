@@ -169,6 +169,16 @@ def test_an_operand_is_left_on_the_cpu_only_where_an_accelerator_would_take_it(f
     assert [spec.shape for case in cases for spec in case.tensors if spec.host] == shapes
 
 
+def test_a_scalar_on_the_cpu_is_never_beside_a_tensor_without_dimensions():
+    (mixed,) = [c for c in varied_arguments(torch.add, X, X + 1) if c.tensors[-1].host]
+    cases = [
+        *run_vary(VaryJob(mixed, "arguments")).cases,
+        *varied_arguments(torch.add, X.sum(), X.max()),
+    ]
+    on_cpu = [case for case in cases if any(spec.host for spec in case.tensors)]
+    assert on_cpu and all(case.tensors[0].shape for case in on_cpu)
+
+
 def test_a_probe_takes_hostile_values_too():
     probes = run_probes(cpu_backend(), ProbeJob(cases_of(torch.tanh, X)[0]))
     assert {"NaN", "a size of 0 in x0.shape[0]"} <= {case.probe for case in probes}

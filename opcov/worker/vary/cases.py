@@ -132,12 +132,11 @@ def _arguments(trial: Trial) -> Varied:
     for slots in dict.fromkeys((tuple(trial.tensors), tuple(trial.tensors)[1:])):
         filled = [slot for slot in slots if trial.tensors[slot].numel()]
         scalars = {slot: trial.tensors[slot].flatten()[0] for slot in filled}
-        if filled:
+        if filled and not (0 in filled and trial.host):
             text = f"no dimensions in {', '.join(map(python_source.variable, filled))}"
             flat = replace(trial, tensors={**trial.tensors, **scalars})
             yield text, None, flat
-            is_operand = 0 not in filled and valid_case(flat)
-            for place, mixed in devices.partly_on_cpu(flat) if is_operand else ():
+            for place, mixed in devices.partly_on_cpu(flat) if valid_case(flat) else ():
                 yield f"{text} and {place}", None, mixed
 
 

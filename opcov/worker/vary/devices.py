@@ -14,7 +14,13 @@ _SLOTS = 3
 
 
 def partly_on_cpu(trial: Trial) -> Iterator[tuple[str, Trial]]:
-    """Such as the source of a copy, an index, or an operand that has no dimensions."""
+    """Such as the source of a copy, an index, or an operand that has no dimensions.
+
+    A backend may hand its lowerings such an operand as a Python number. Beside another tensor
+    without dimensions the two promote differently, and no lowering could be right for both.
+    """
+    if 0 not in trial.tensors or not trial.tensors[0].dim():
+        return
     for slot in [slot for slot in trial.tensors if slot and slot not in trial.host][:_SLOTS]:
         if _is_allowed(mixed := replace(trial, host=trial.host | {slot})):
             yield f"{python_source.variable(slot)} on the CPU", mixed
