@@ -17,7 +17,7 @@ class FreshBuild:
     root = ""
 
     def __init__(self, outcome):
-        self.answer = Examination(verdict=Verdict(outcome))
+        self.answer = Examination(verdict=Verdict(outcome), is_lost=outcome == "timeout")
 
     def rest(self):
         pass
@@ -36,12 +36,22 @@ class OnePlan:
         self.runs = [run]
 
 
+def suspected():
+    case = Case(Call("torch.neg", [{"tensor": 0}]), (TensorSpec((4,), "float32"),))
+    return OnePlan(CaseRun("aten.neg", "", case, Verdict("ok"), Verdict("wrong")))
+
+
+def test_a_base_that_gives_no_second_answer_clears_nothing():
+    plan = suspected()
+    Locator(FreshBuild("timeout"), FreshBuild("wrong"), Diff(), [plan]).confirm()
+    assert plan.runs[0].change == "unrun"
+
+
 @pytest.mark.parametrize(
     ("base", "head", "holds"),
     [("ok", "wrong", True), ("ok", "ok", False), ("wrong", "wrong", False)],
 )
 def test_a_regression_holds_only_if_both_builds_repeat_themselves(base, head, holds):
-    case = Case(Call("torch.neg", [{"tensor": 0}]), (TensorSpec((4,), "float32"),))
-    plan = OnePlan(CaseRun("aten.neg", "", case, Verdict("ok"), Verdict("wrong")))
+    plan = suspected()
     goes_on = Locator(FreshBuild(base), FreshBuild(head), Diff(), [plan]).confirm()
     assert (plan.runs[0].is_regression, plan.is_settled, goes_on) == (holds, holds, not holds)

@@ -147,7 +147,7 @@ class Locator:
         old = _afresh(self._base, [ExamineJob(job.case, "run") for job in jobs.values()], is_apart)
         for plan, run in chosen:
             first = run.after
-            run.before = old[run.case.id].verdict
+            run.before, run.is_lost = old[run.case.id].verdict, old[run.case.id].is_lost
             self._take(plan, run, new[run.case.id])
             run.is_confirmed = run.is_regression
             run.flaky = first if run.is_right and not run.is_regression else None
