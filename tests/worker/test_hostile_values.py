@@ -18,6 +18,7 @@ from opcov.worker.gate.seeds import run_invent, run_shrink
 from opcov.worker.judge import size_reduction
 from opcov.worker.judge.verdicts import check_case
 from opcov.worker.trial import Trial
+from opcov.worker.vary import trial_edits
 from opcov.worker.vary.cases import run_probes, run_vary
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
@@ -221,6 +222,18 @@ def test_a_matrix_that_grows_stays_positive_definite():
 def test_axes_grow_together_where_one_is_the_product_of_others():
     a = torch.randn(2, 3, 6, generator=torch.Generator().manual_seed(0))
     assert (2, 120, 240) in sizes_of("lengths", torch.linalg.tensorsolve, a, a[..., 0].clone())
+
+
+def test_axes_that_would_fill_the_memory_together_are_not_grown(monkeypatch):
+    sizes, resized = [], trial_edits.resized
+
+    def noting(*args):
+        sizes.append((found := resized(*args)).tensors[0].numel())
+        return found
+
+    monkeypatch.setattr(trial_edits, "resized", noting)
+    made = run_vary(VaryJob(cases_of(lambda x: x.view(54), torch.ones(3, 3, 3, 2))[-1], "lengths"))
+    assert made.error is None and max(sizes) <= 1 << 17
 
 
 def test_a_count_of_elements_is_reached_by_an_image_whose_sides_are_tied():

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,17 +48,31 @@ def lengths(trial: Trial) -> Named:
     # One axis may have to be the product of others.
     for pair in () if is_found else itertools.combinations(groups, 2):
         factor = MEASURED // 4 // max(_length(trial, pair[0]), 1)
-        both = [(n, _scaled(trial, pair, n)) for n in (factor, 4 * factor)]
-        if factor > 1 and all(_is_valid(each, _SMALL) for _, each in both):
-            yield from ((_size_in(pair[0], n * _length(trial, pair[0])), e) for n, e in both)
+        short, long = (
+            _scaled(trial, pair, n) if factor > 1 else None for n in (factor, 4 * factor)
+        )
+        if short and long:
+            yield from ((_size_in(pair[0], _length(each, pair[0])), each) for each in (short, long))
             return
 
 
-def _scaled(trial: Trial, groups: Iterable[Axes], factor: int) -> Trial:
+def _scaled(trial: Trial, groups: Sequence[Axes], factor: int) -> Trial | None:
+    wanted = {pair: factor * _length(trial, axes) for axes in groups for pair in axes}
+    if not _has_room(trial, wanted, _SMALL):
+        return None
     longer = trial
     for axes in groups:
-        longer = trial_edits.resized(longer, axes, factor * _length(trial, axes))
-    return _without_repeats(trial, longer)
+        longer = trial_edits.resized(longer, axes, wanted[axes[0]])
+    longer = _without_repeats(trial, longer)
+    return longer if _is_valid(longer, _SMALL) else None
+
+
+def _has_room(trial: Trial, wanted: Mapping[tuple[int, int], int], most: tuple[int, int]) -> bool:
+    """Whether its tensors would be small enough to make with these lengths of some axes."""
+    return all(
+        math.prod(wanted.get((slot, at), n) for at, n in enumerate(tensor.shape)) <= most[0]
+        for slot, tensor in trial.tensors.items()
+    )
 
 
 def sizes(trial: Trial, numbers: Sequence[float], longest: int) -> Named:
@@ -123,11 +137,7 @@ def long_enough(trial: Trial, original: Trial) -> Trial:
 
 def resized(trial: Trial, axes: Axes, length: int, most: tuple[int, int] = _SMALL) -> Trial | None:
     """With its indices and its arguments to match, as far as PyTorch then takes it."""
-    for slot, tensor in trial.tensors.items():
-        shape = (length if (slot, at) in axes else n for at, n in enumerate(tensor.shape))
-        if math.prod(shape) > most[0]:
-            return None
-    if not axes:
+    if not axes or not _has_room(trial, dict.fromkeys(axes, length), most):
         return None
     old = _length(trial, axes)
     plain = _without_repeats(trial, trial_edits.resized(trial, axes, length))
